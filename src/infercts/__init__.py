@@ -1,0 +1,25 @@
+"""A conformance test suite for LLM inference hardware.
+
+The names below are all that a backend needs. Submodules are private, apart from the operations
+of `infercts.backends.builtin`.
+"""
+
+from infercts.protocol import (
+    AttentionBatch,
+    Planning,
+    SconvBatch,
+    SconvStream,
+    Scope,
+    Scoring,
+    Unsupported,
+)
+
+__all__ = [
+    "AttentionBatch",
+    "Planning",
+    "SconvBatch",
+    "SconvStream",
+    "Scope",
+    "Scoring",
+    "Unsupported",
+]

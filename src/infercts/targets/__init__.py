@@ -1,0 +1,88 @@
+"""Targets: one YAML file for each kind of GPU that can be qualified."""
+
+import os
+import re
+from pathlib import Path
+from typing import Annotated, Literal
+
+import msgspec
+import yaml
+
+from infercts.errors import InputError, unknown
+
+FORMAT = 1
+FOLDER_VARIABLE = "INFERCTS_TARGETS"
+# Stands in for a target's name on a GPU that has none.
+PORTABLE = "portable"
+
+Positive = Annotated[int, msgspec.Meta(gt=0)]
+
+
+class Target(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
+    name: str
+    description: str
+    arch: Annotated[str, msgspec.Meta(pattern=r"^(sm_[0-9]{2,}|gfx[0-9a-f]{3,})$")]
+    warp_size: Literal[32, 64]
+    shared_memory_bytes: Positive  # the most that one block can have
+    compute_units: Positive  # of the card that a rehearsal plans for
+    fp8: Literal["e4m3fn", "e4m3fnuz"] | None
+
+    @property
+    def is_amd(self) -> bool:
+        return self.arch.startswith("gfx")
+
+
+class _UniqueKeyLoader(yaml.SafeLoader):
+    """PyYAML would silently keep the last of two equal keys."""
+
+    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict:  # type: ignore[type-arg]
+        keys = [key.value for key, _ in node.value]
+        if repeated := [key for key in keys if keys.count(key) > 1]:
+            raise yaml.YAMLError(f"`{repeated[0]}` is given twice")
+        return super().construct_mapping(node, deep)
+
+
+def read_target(path: Path) -> Target:
+    try:
+        if not re.fullmatch(r"[a-z][a-z0-9_]*", path.stem):
+            raise ValueError("its name becomes a pytest marker, so use only a-z, 0-9 and _")
+        with path.open("rb") as file:
+            fields = yaml.load(file, _UniqueKeyLoader)
+        if not isinstance(fields, dict):
+            raise ValueError("expected lines of `key: value`")
+        if (version := fields.pop("format", None)) not in (FORMAT, str(FORMAT)):
+            raise ValueError(f"`format` is {version!r}, and this release reads format {FORMAT}")
+        if "name" in fields:
+            raise ValueError("remove `name`: a target is named after its file")
+        return msgspec.convert({**fields, "name": path.stem}, Target, strict=False)
+    except (OSError, ValueError, yaml.YAMLError, msgspec.ValidationError) as problem:
+        raise InputError(f"target file {path}: {' '.join(str(problem).split())}") from None
+
+
+def as_yaml(target: Target) -> str:
+    fields = msgspec.structs.asdict(target)
+    del fields["name"]
+    return yaml.safe_dump({"format": FORMAT, **fields}, sort_keys=False)
+
+
+def all_targets() -> dict[str, Target]:
+    """The built-in targets, then those in the user's folder."""
+    folders = [Path(__file__).parent]
+    if own := os.environ.get(FOLDER_VARIABLE):
+        if not Path(own).is_dir():
+            raise InputError(f"{FOLDER_VARIABLE} is {own!r}, which is not a folder")
+        folders.append(Path(own))
+    targets: dict[str, Target] = {}
+    for folder in folders:
+        for path in sorted([*folder.glob("*.yaml"), *folder.glob("*.yml")]):
+            if path.stem in targets or path.stem == PORTABLE:
+                raise InputError(f"target file {path}: the name {path.stem!r} is taken")
+            targets[path.stem] = read_target(path)
+    return targets
+
+
+def target_named(name: str) -> Target:
+    targets = all_targets()
+    if name not in targets:
+        raise InputError(unknown("target", name, targets))
+    return targets[name]

@@ -1,0 +1,81 @@
+"""Which GPU this process has, and which target that is."""
+
+import ctypes
+from pathlib import Path
+from typing import Any, Literal
+
+import msgspec
+
+from infercts.targets import FOLDER_VARIABLE, PORTABLE, Target, all_targets, as_yaml
+
+_DRIVER_NODES = {"/dev/nvidiactl": "NVIDIA", "/dev/kfd": "AMD"}
+
+
+class Card(msgspec.Struct, frozen=True):
+    # Its limits as it reports them, under the name of the target that it matches or PORTABLE.
+    target: Target
+    memory_bytes: int
+
+
+def detect_card() -> Card | None:
+    import torch
+
+    if not torch.cuda.is_available():
+        return None
+    return describe_card(torch.cuda.get_device_properties(0), rocm=bool(torch.version.hip))
+
+
+def describe_card(properties: Any, *, rocm: bool) -> Card:
+    fp8: Literal["e4m3fn", "e4m3fnuz"] | None = None
+    # ROCm first: its cards report a CUDA capability too, and RDNA4's is 12.0.
+    if rocm:
+        arch = properties.gcnArchName.partition(":")[0]
+        shared = properties.shared_memory_per_block
+        if arch.startswith("gfx94"):
+            fp8 = "e4m3fnuz"
+        elif arch.startswith(("gfx95", "gfx12")):
+            fp8 = "e4m3fn"
+    else:
+        arch = f"sm_{properties.major}{properties.minor}"
+        shared = properties.shared_memory_per_block_optin
+        if (properties.major, properties.minor) >= (8, 9):
+            fp8 = "e4m3fn"
+    # An exact match only: a higher capability is not a superset of a lower one.
+    known = next((target for target in all_targets().values() if target.arch == arch), None)
+    target = Target(
+        name=known.name if known else PORTABLE,
+        description=properties.name,
+        arch=arch,
+        warp_size=properties.warp_size,
+        shared_memory_bytes=shared,
+        compute_units=properties.multi_processor_count,
+        fp8=known.fp8 if known else fp8,
+    )
+    return Card(target, properties.total_memory)
+
+
+def how_to_add(card: Card) -> str:
+    name = card.target.arch.replace("_", "")
+    return (
+        f"{card.target.description} ({card.target.arch}) matches no target, so it cannot be "
+        f"qualified yet. To add one, save this as {name}.yaml in a folder, and set "
+        f"{FOLDER_VARIABLE} to that folder:\n\n{as_yaml(card.target)}"
+    )
+
+
+def installed_driver() -> str | None:
+    """The vendor whose GPU driver this machine has, whether or not torch can use it."""
+    return next((vendor for node, vendor in _DRIVER_NODES.items() if Path(node).exists()), None)
+
+
+def driver_version(card: Card) -> str:
+    try:
+        if card.target.is_amd:
+            return Path("/sys/module/amdgpu/version").read_text().strip()
+        nvml, version = ctypes.CDLL("libnvidia-ml.so.1"), ctypes.create_string_buffer(96)
+        if nvml.nvmlInit_v2() == 0:
+            nvml.nvmlSystemGetDriverVersion(version, len(version))
+            nvml.nvmlShutdown()
+        return version.value.decode() or "unknown"
+    except OSError:
+        return "unknown"

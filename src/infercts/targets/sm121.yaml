@@ -1,0 +1,8 @@
+# Shared memory as in vllm-project/vllm pull 54013, units as in its pull 54110.
+format: 1
+description: NVIDIA SM12.1 (GB10, DGX Spark)
+arch: sm_121
+warp_size: 32
+shared_memory_bytes: 101376
+compute_units: 48
+fp8: e4m3fn
