@@ -1,0 +1,92 @@
+"""Finds the implementation under test, and reads the scope that it declares."""
+
+import importlib
+import sys
+from collections.abc import Mapping
+from dataclasses import dataclass
+from importlib.metadata import entry_points
+from pathlib import Path
+from typing import Any
+
+import msgspec
+
+from infercts.errors import InputError, unknown
+from infercts.protocol import OPERATIONS, Condition, Scope
+
+DEFAULT_BACKEND = "builtin"
+_BUILT_IN = {"builtin": "infercts.backends.builtin"}
+_NO_TRITON = (
+    "it needs Triton, which is not installed. With CUDA or no GPU, `pip install 'triton>=3.6'`; "
+    "with ROCm, use the Triton that comes with ROCm's torch"
+)
+
+
+@dataclass(frozen=True)
+class Backend:
+    name: str
+    implementation: Any
+    scopes: dict[str, Scope]  # one for each operation that it has
+
+
+def load_backend(name: str) -> Backend:
+    """A built-in name, an entry point's, or `module[:attribute]`, where module may be a file."""
+    registered = {point.name: point.value for point in entry_points(group="infercts.backends")}
+    known = registered | _BUILT_IN
+    module, _, attribute = known.get(name, name).partition(":")
+    if module.endswith(".py"):
+        if not Path(module).is_file():
+            raise InputError(f"backend {name!r}: there is no file {module}")
+        folder, module = Path(module).resolve().parent, Path(module).stem
+    else:
+        folder = Path.cwd()
+    if name not in known and str(folder) not in sys.path:
+        sys.path.append(str(folder))
+    try:
+        found: Any = importlib.import_module(module)
+        for part in filter(None, attribute.split(".")):
+            found = getattr(found, part)
+        if isinstance(found, type):
+            found = found()
+    except Exception as problem:
+        missing = problem.name if isinstance(problem, ModuleNotFoundError) else None
+        if not module or (name not in known and f"{module}.".startswith(f"{missing}.")):
+            choices = unknown("backend", name, known)
+            raise InputError(f"{choices}, or give an importable module[:attribute]") from None
+        cause = _NO_TRITON if missing == "triton" else f"{type(problem).__name__}: {problem}"
+        raise InputError(f"backend {name!r} does not load: {cause}") from problem
+    return Backend(name, found, _read_scopes(name, found))
+
+
+def _read_scopes(name: str, implementation: Any) -> dict[str, Scope]:
+    present = [op for op in OPERATIONS if callable(getattr(implementation, op, None))]
+    if not present:
+        raise InputError(f"backend {name!r} has none of the operations {', '.join(OPERATIONS)}")
+    declared = getattr(implementation, "supports", {})
+    try:
+        if not isinstance(declared, Mapping):
+            raise ValueError("it must map operation names to infercts.Scope")
+        for operation in declared:
+            if operation not in present:
+                raise ValueError(unknown("operation", str(operation), present))
+        return {op: _checked_scope(op, declared.get(op, Scope())) for op in present}
+    except (TypeError, ValueError, msgspec.ValidationError) as problem:
+        raise InputError(f"backend {name!r} has a bad `supports`: {problem}") from None
+
+
+def _checked_scope(operation: str, declared: Scope | Mapping[str, Any]) -> Scope:
+    fields = msgspec.structs.asdict(declared) if isinstance(declared, Scope) else dict(declared)
+    for field, values in fields.items():
+        if values is None or isinstance(values, str):
+            continue
+        values = sorted(values, key=str) if isinstance(values, set | frozenset) else list(values)
+        if not values and field != "without":
+            raise ValueError(f"{operation} has empty {field}; None means any")
+        if field == "dtypes":
+            values = [str(dtype).removeprefix("torch.") for dtype in values]
+        fields[field] = values
+    scope = msgspec.convert(fields, Scope)
+    names = [*OPERATIONS[operation], *(condition.value for condition in Condition)]
+    for word in scope.without:
+        if word not in names:
+            raise ValueError(unknown(f"feature or condition of {operation}", word, names))
+    return scope

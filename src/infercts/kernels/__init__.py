@@ -1,0 +1,1 @@
+"""Triton kernels and their host-side planners. Only `*_kernel` modules import Triton."""

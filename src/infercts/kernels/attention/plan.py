@@ -1,0 +1,128 @@
+"""Plans for split-K attention, and the planner that owns their scratch."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+import torch
+from torch import Tensor
+
+from infercts.kernels.arguments import ceil_div, power_of_two_above, require_count
+from infercts.targets import Target
+
+if TYPE_CHECKING:
+    from infercts.protocol import Allocator
+
+_FEW_SEGMENTS, _MANY_SEGMENTS = 16, 64
+_FOLD = _MANY_SEGMENTS // _FEW_SEGMENTS
+_MOST_SPLIT_PROGRAMS = 128
+_MOST_SPLIT_QUERY, _MOST_SPLIT_DIFFKV_QUERY = 8, 16
+
+
+@dataclass(frozen=True)
+class Scratch:
+    """Each segment's partial result. Rows are query tokens, not requests."""
+
+    output: Tensor  # fp32 [rows, Hq, segments, Dv rounded up to a power of two], unnormalised
+    maximum: Tensor  # fp32 [rows, Hq, segments], in units of log2
+    exp_sum: Tensor  # likewise shaped
+
+    @classmethod
+    def allocate(
+        cls, allocator: Allocator, rows: int, heads: int, segments: int, v_size: int
+    ) -> Scratch:
+        require_count("segments", segments, least=1)
+        shape = (rows, heads, segments)
+        shapes = (*shape, power_of_two_above(v_size)), shape, shape
+        return cls(*(allocator(shape, torch.float32) for shape in shapes))
+
+    @property
+    def rows(self) -> int:
+        return self.maximum.shape[0]
+
+    @property
+    def segments(self) -> int:
+        return self.maximum.shape[2]
+
+    def folded(self, factor: int) -> Scratch:
+        """The same memory with `factor` times the rows, and that many times fewer segments."""
+        shape = (self.rows * factor, self.maximum.shape[1], self.segments // factor)
+        parts = self.output, self.maximum, self.exp_sum
+        return Scratch(*(part.view(*shape, *part.shape[3:]) for part in parts))
+
+
+@dataclass(frozen=True)
+class Plan:
+    """How one step runs. The kernel takes any number of segments."""
+
+    shared_memory_bytes: int
+    scratch: Scratch | None = None  # None for one pass
+
+
+class SegmentPlanner:
+    """The segment policy: 16 segments, or 64 where 16 would leave an SM12.0 card's units idle.
+
+    All scratch is allocated here, once. Steps get views of it.
+    """
+
+    def __init__(
+        self,
+        target: Target,
+        allocator: Allocator,
+        *,
+        query_heads: int,
+        kv_heads: int,
+        k_size: int,
+        v_size: int,
+        max_requests: int,
+        drafts: int = 0,
+        parallel_drafting: bool = False,
+        capture_sizes: Sequence[int] = (),
+    ) -> None:
+        require_count("kv_heads", kv_heads, least=1)
+        require_count("query_heads", query_heads, least=kv_heads)
+        require_count("max_requests", max_requests)
+        require_count("drafts", drafts)
+        self._shared_bytes = target.shared_memory_bytes
+        self._diffkv = k_size != v_size
+        group = query_heads // kv_heads
+        self._block_tokens = max(16, power_of_two_above(group)) // group
+
+        threshold = _MOST_SPLIT_PROGRAMS // kv_heads
+        # A captured graph must split for every batch that it replays, or for none.
+        self._threshold = min(capture_sizes, key=lambda n: abs(n - threshold), default=threshold)
+        width = min(_MOST_SPLIT_QUERY, 1 + drafts * (2 if parallel_drafting else 1))
+        requests = min(self._threshold, max_requests)
+
+        # The most requests whose programs, at 16 segments, are still fewer than the units.
+        underfilled = (target.compute_units - 1) // (_FEW_SEGMENTS * kv_heads)
+        self._most_for_many = underfilled if target.arch == "sm_120" else 0
+        if self._most_for_many:
+            rows = max(min(underfilled, requests) * width, ceil_div(requests * width, _FOLD))
+            self.scratch = Scratch.allocate(allocator, rows, query_heads, _MANY_SEGMENTS, v_size)
+            self._few = self.scratch.folded(_FOLD)
+        else:
+            rows = requests * width
+            self.scratch = Scratch.allocate(allocator, rows, query_heads, _FEW_SEGMENTS, v_size)
+            self._few = self.scratch
+
+    def scratch_for(self, requests: int, tokens: int) -> Scratch:
+        many = requests <= self._most_for_many and tokens <= self.scratch.rows
+        return self.scratch if many else self._few
+
+    def plan(self, requests: int, tokens: int, max_query_len: int, *, windowed: bool) -> Plan:
+        """Reads no device memory, so one plan serves every replay of a captured step."""
+        scratch = self.scratch_for(requests, tokens)
+        if self._diffkv:
+            blocks, longest = requests, _MOST_SPLIT_DIFFKV_QUERY
+        else:
+            blocks = requests * ceil_div(max_query_len, self._block_tokens)
+            longest = _MOST_SPLIT_QUERY
+        split = (
+            blocks <= self._threshold
+            and max_query_len <= (1 if windowed else longest)
+            and tokens <= scratch.rows
+        )
+        return Plan(self._shared_bytes, scratch if split else None)

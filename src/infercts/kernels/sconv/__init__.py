@@ -1,0 +1,1 @@
+"""Short causal convolution over paged state, and its sequence metadata."""
