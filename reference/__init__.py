@@ -1,0 +1,1 @@
+"""Float64 oracles and their error bounds. docs/tolerances.md argues each term."""

@@ -1,0 +1,91 @@
+"""Causal attention for one request, with no pages, tiles or segments."""
+
+import torch
+from torch import Tensor
+
+from reference.rounding import FP32_STEP, FP32_TINY, after_rounding, unit_roundoff
+
+TANH_ERROR = 2.0**-16
+
+
+def attention(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    dtype: torch.dtype,
+    scale: float,
+    window: int | None = None,
+    softcap: float | None = None,
+    sinks: Tensor | None = None,
+) -> tuple[Tensor, Tensor]:
+    """The exact output [n, Hq, Dv], and how far from it a kernel that works in `dtype` may be.
+
+    All is float64: q [n, Hq, Dk] are the last n of the L tokens of k [L, Hkv, Dk] and
+    v [L, Hkv, Dv], and sinks is [Hq].
+    """
+    group = q.shape[1] // k.shape[1]
+    position = torch.arange(len(k) - len(q), len(k))[:, None, None]
+    visible = torch.arange(len(k)) <= position
+    if window is not None:
+        visible &= torch.arange(len(k)) > position - window
+    if sinks is None:
+        sinks = torch.full((q.shape[1],), -torch.inf, dtype=torch.float64)
+    outs, bounds = [], []
+    for kv_head in range(k.shape[1]):
+        heads = slice(kv_head * group, (kv_head + 1) * group)
+        head_q, head_k, head_v, sink = q[:, heads], k[:, kv_head], v[:, kv_head], sinks[heads]
+        score = scale * head_q @ head_k.T
+        slack = _score_error(scale * head_q, head_k, dtype)
+        if softcap is not None:
+            steepest = torch.cosh((score.abs() - slack).clamp(min=0) / softcap) ** -2
+            score = softcap * torch.tanh(score / softcap)
+            slack = slack * steepest + softcap * TANH_ERROR
+        score = score.masked_fill(~visible, -torch.inf)
+        log_total = torch.logaddexp(score.logsumexp(-1), sink)[..., None]
+        p = (score - log_total).exp()
+        out = p @ head_v
+
+        # Scaling, subtracting the maximum and exp itself each round in fp32.
+        slack += 8 * FP32_STEP * (1 + score.abs() + log_total.abs())
+        error = _output_error(p, slack.masked_fill(~visible, 0), head_v, out, dtype)
+        if not head_q.any() and sink.isinf().all():
+            error = torch.where(_is_power_of_two(visible.sum(-1, True)), 0, error)
+        error += (visible.sum(-1, True) / 8 + 32) * FP32_STEP * (p @ head_v.abs())
+        error += p @ _dequantisation_error(head_v, dtype).abs()
+        outs.append(out)
+        bounds.append(after_rounding(out, error, dtype))
+    return torch.cat(outs, 1), torch.cat(bounds, 1)
+
+
+def _score_error(q: Tensor, k: Tensor, dtype: torch.dtype) -> Tensor:
+    accumulation = k.shape[-1] * FP32_STEP * (q.abs() @ k.abs().T)
+    return accumulation + (q @ _dequantisation_error(k, dtype).T).abs()
+
+
+def _dequantisation_error(x: Tensor, dtype: torch.dtype) -> Tensor:
+    """A kernel may round stored * descale to the operand type. Zero for other caches."""
+    return x.float().to(dtype).double() - x
+
+
+def _output_error(p: Tensor, slack: Tensor, v: Tensor, out: Tensor, dtype: torch.dtype) -> Tensor:
+    """From scores that are off by `slack`, and from rounding p to the operand type."""
+    spread = (p @ v**2 - out**2).clamp(min=0).sqrt()
+
+    def moved_by(relative: Tensor) -> Tensor:
+        """Bounds the sum of p * relative * |v - out|: by the triangle, and by Cauchy-Schwarz."""
+        mass = p * relative
+        by_triangle = mass @ v.abs() + mass.sum(-1, True) * out.abs()
+        return torch.minimum(by_triangle, (mass * relative).sum(-1, True).sqrt() * spread)
+
+    from_scores = moved_by(slack.expm1()) * (p * slack).sum(-1, True).exp()
+    # The denominator may sum the weights before or after they are rounded.
+    roundoff = unit_roundoff(dtype)
+    from_rounding = torch.maximum(roundoff * (p @ v.abs()), moved_by(torch.tensor(roundoff)))
+    lost = p.clamp(max=max(roundoff * torch.finfo(dtype).smallest_normal, FP32_TINY))
+    from_underflow = lost @ v.abs() + lost.sum(-1, True) * out.abs()
+    return from_scores + from_rounding * (1 + 2 * roundoff) + from_underflow
+
+
+def _is_power_of_two(count: Tensor) -> Tensor:
+    """With equal scores, every weight is then exact, normalised or not."""
+    return count & (count - 1) == 0
