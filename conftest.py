@@ -1,0 +1,19 @@
+"""Turns the plugin on, and sets how much Hypothesis explores."""
+
+from hypothesis import HealthCheck, Phase, settings
+
+pytest_plugins = ["infercts.harness.plugin"]
+
+# Properties are seeded by --seed, so nothing is derandomised and nothing is stored.
+settings.register_profile(
+    "infercts",
+    max_examples=12,
+    deadline=None,
+    database=None,
+    derandomize=False,
+    phases=[Phase.generate, Phase.shrink],
+    report_multiple_bugs=False,
+    suppress_health_check=list(HealthCheck),
+)
+settings.register_profile("thorough", settings.get_profile("infercts"), max_examples=500)
+settings.load_profile("infercts")

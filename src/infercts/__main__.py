@@ -1,0 +1,3 @@
+from infercts.cli.app import main
+
+main()

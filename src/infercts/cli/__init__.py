@@ -1,0 +1,1 @@
+"""The `infercts` command. Its start-up imports neither torch nor Triton."""

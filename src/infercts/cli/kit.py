@@ -1,0 +1,28 @@
+"""Runs pytest on the suite, wherever it is installed, without writing anything there."""
+
+import os
+import signal
+import sys
+import tempfile
+from collections.abc import Sequence
+from pathlib import Path
+
+import infercts
+
+_PACKAGE = Path(infercts.__file__).parent
+# A wheel carries the suite inside the package; a checkout has it beside src/.
+KIT = _PACKAGE / "_kit" if (_PACKAGE / "_kit").is_dir() else _PACKAGE.parents[1]
+
+
+def run_suite(arguments: Sequence[str]) -> int:
+    sys.dont_write_bytecode = True
+    os.environ["PYTHONDONTWRITEBYTECODE"] = "1"
+    # Like Ctrl-C, so that a cancelled CI job still gets its result.
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    import pytest
+
+    location = ["-c", str(KIT / "pyproject.toml"), f"--rootdir={KIT}", str(KIT / "suite")]
+    with tempfile.TemporaryDirectory(prefix="infercts-") as scratch:
+        os.environ["HYPOTHESIS_STORAGE_DIRECTORY"] = scratch
+        status = pytest.main([*location, "-p", "no:cacheprovider", *arguments])
+    return 2 if status == pytest.ExitCode.USAGE_ERROR else int(status)

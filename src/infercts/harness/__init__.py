@@ -1,0 +1,1 @@
+"""The pytest plugin, and everything that stands between a case and a backend."""

@@ -1,0 +1,68 @@
+"""Comparisons that name the worst element."""
+
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+Locator = Callable[[tuple[int, ...]], str]
+
+
+class Mismatch(AssertionError):
+    """A backend did the wrong thing."""
+
+
+def first_true(mask: Tensor) -> tuple[int, ...]:
+    return _coordinates(mask.to(torch.uint8))
+
+
+def _coordinates(scores: Tensor) -> tuple[int, ...]:
+    flat, index = int(scores.flatten().argmax()), []
+    for size in reversed(scores.shape):
+        flat, at = divmod(flat, size)
+        index.append(at)
+    return tuple(reversed(index))
+
+
+def _element(name: str, index: tuple[int, ...], locate: Locator | None) -> str:
+    return f"{name}{list(index)}" + (f" ({locate(index)})" if locate else "")
+
+
+def assert_within(
+    name: str, got: Tensor, want: Tensor, bound: Tensor, locate: Locator | None = None
+) -> float:
+    """Returns the largest share of its bound that an element used."""
+    if got.shape != want.shape:
+        raise Mismatch(f"{name} has shape {list(got.shape)}, not {list(want.shape)}")
+    if not (want.isfinite().all() and bound.isfinite().all()):
+        raise ValueError(f"the oracle for {name} is not finite, so nothing could fail against it")
+    if not got.numel():
+        return 0.0
+    error = (got.double() - want).abs()
+    share = torch.where(error == 0, 0, error / bound).nan_to_num(nan=torch.inf, posinf=torch.inf)
+    worst = _coordinates(share)
+    if share[worst] > 1:
+        raise Mismatch(
+            f"{int((share > 1).sum())} of {share.numel()} elements are out of bounds. The worst is "
+            f"{_element(name, worst, locate)}:\n"
+            f"  got {float(got[worst]):.8g}, expected {float(want[worst]):.8g}, "
+            f"bound {float(bound[worst]):.3g} ({float(share[worst]):.3g} times over)"
+        )
+    return float(share[worst])
+
+
+def assert_identical(name: str, got: Tensor, want: Tensor, locate: Locator | None = None) -> None:
+    """Bit for bit, so NaN equals the same NaN."""
+    if (got.shape, got.dtype) != (want.shape, want.dtype):
+        raise Mismatch(
+            f"{name} is {got.dtype} {list(got.shape)}, not {want.dtype} {list(want.shape)}"
+        )
+    bits = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}[got.element_size()]
+    differs = got.view(bits) != want.view(bits)
+    if differs.any():
+        first = first_true(differs)
+        raise Mismatch(
+            f"{int(differs.sum())} of {differs.numel()} elements differ. The first is "
+            f"{_element(name, first, locate)}:\n"
+            f"  got {got[first].item()}, expected {want[first].item()}, bound 0 (exact)"
+        )

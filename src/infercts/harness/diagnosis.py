@@ -1,0 +1,45 @@
+"""Finds which serving conditions a failure takes."""
+
+from collections.abc import Callable
+from functools import cache
+
+from infercts.protocol import Condition
+
+Conditions = frozenset[Condition]
+
+
+def needed_conditions(
+    fails: Callable[[Conditions], bool], under: Conditions, likely: Conditions
+) -> Conditions:
+    """A subset of `under` that still fails, and does not without any one of its members.
+
+    One fault fails many cases for one reason, so the last answer, `likely`, is tried first.
+    """
+    fails = cache(fails)
+    needed = under
+    for guess in likely & under, frozenset():
+        if guess != under and fails(guess):
+            needed = guess
+            break
+    # Costly conditions come late in the enumeration, and are dropped first.
+    while True:
+        before = needed
+        for condition in reversed(Condition):
+            if condition in needed and fails(needed - {condition}):
+                needed -= {condition}
+        if needed == before:
+            return needed
+
+
+def names(conditions: Conditions) -> list[str]:
+    return [condition.value for condition in Condition if condition in conditions]
+
+
+def explain(needed: Conditions) -> str:
+    if not needed:
+        return "It takes no serving condition to show."
+    listed = names(needed)
+    kind = "condition" if len(listed) == 1 else "conditions"
+    return (
+        f"It takes the serving {kind} {' and '.join(listed)}; --without={listed[0]} turns that off."
+    )

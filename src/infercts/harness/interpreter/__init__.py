@@ -1,0 +1,82 @@
+"""Runs Triton kernels on the CPU, under Triton's interpreter with corrections and checks.
+
+This hooks Triton's private classes. The self-tests hold every hook, so they show when a new
+Triton has moved one.
+"""
+
+import dataclasses
+import functools
+import os
+import sys
+import warnings
+from types import ModuleType
+from typing import Any
+
+from infercts.errors import InputError
+
+
+@functools.cache
+def install() -> None:
+    """For good: a process that has interpreted cannot compile."""
+    if "triton" in sys.modules and os.environ.get("TRITON_INTERPRET") != "1":
+        raise InputError(
+            "Triton was imported before its interpreter could be turned on, probably by another "
+            "pytest plugin; set TRITON_INTERPRET=1"
+        )
+    os.environ["TRITON_INTERPRET"] = "1"
+    from triton.runtime import interpreter
+
+    from infercts.harness.interpreter import numerics, sanitizer
+
+    numerics.install(interpreter)
+    sanitizer.install(interpreter)
+    _allow_runtime_ranges(interpreter)
+    _drop_idle_work(interpreter)
+    _hush_numpy(interpreter.GridExecutor)
+
+
+def _allow_runtime_ranges(interpreter: ModuleType) -> None:
+    """Triton 3.6 calls int() on a one-element array, which NumPy 2.4 refuses."""
+    patch_tensor = interpreter._patch_lang_tensor
+
+    def with_index(tensor: Any, scope: Any) -> None:
+        patch_tensor(tensor, scope)
+        scope.set_attr(tensor, "__index__", lambda self: int(self.handle.data.item()))
+
+    interpreter._patch_lang_tensor = with_index  # type: ignore[attr-defined]
+
+
+def _drop_idle_work(interpreter: ModuleType) -> None:
+    """Most of the interpreter's time goes on two things that change no result."""
+    # Overflow checks are computed for every integer operation, and asserted only in debug mode.
+    builder = interpreter.interpreter_builder
+    builder.options = dataclasses.replace(builder.options, sanitize_overflow=False)
+
+    # triton.language is patched again at each call of a device function. Once a launch is enough.
+    function, executor = interpreter.InterpretedFunction, interpreter.GridExecutor
+    call_function, launch = function.__call__, executor.__call__
+    patched: set[Any] = set()
+
+    def call_patching_once(self: Any, *args: Any, **kwargs: Any) -> Any:
+        if self.fn in patched:
+            return self.rewrite()(*args, **kwargs)
+        patched.add(self.fn)
+        return call_function(self, *args, **kwargs)
+
+    def launch_afresh(self: Any, *args: Any, **kwargs: Any) -> Any:
+        patched.clear()
+        return launch(self, *args, **kwargs)
+
+    function.__call__, executor.__call__ = call_patching_once, launch_afresh
+
+
+def _hush_numpy(executor: Any) -> None:
+    """A GPU does not warn of infinities and NaN in lanes that the kernel then discards."""
+    launch = executor.__call__
+
+    def launch_quietly(self: Any, *args: Any, **kwargs: Any) -> Any:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore", RuntimeWarning)
+            return launch(self, *args, **kwargs)
+
+    executor.__call__ = launch_quietly

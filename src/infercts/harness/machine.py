@@ -1,0 +1,100 @@
+"""The device that this process runs cases on, and the software around it."""
+
+import functools
+import importlib.util
+import os
+import platform
+from dataclasses import dataclass
+
+import msgspec
+import torch
+
+from infercts.harness import interpreter
+from infercts.results.records import Device, Stack
+from infercts.targets import Target
+from infercts.targets.detect import Card, detect_card, driver_version, installed_driver
+
+# A case holds up to two pools of 4.6 GiB, and a worker's context 0.7 GiB.
+_WORKER_DEVICE_BYTES = 10 * 2**30
+_MOST_WORKERS = 16
+
+
+@dataclass(frozen=True)
+class Machine:
+    card: Card | None  # None where cases run on the CPU
+    unusable_driver: str | None = None  # the vendor of a driver whose GPU torch does not see
+
+    @property
+    def device(self) -> torch.device:
+        return torch.device("cuda" if self.card else "cpu")
+
+    def fit(self, target: Target) -> Target:
+        """The target's parameters, as far as this machine can honour them."""
+        if self.card is None:
+            return target
+        own = self.card.target
+        if own.arch == target.arch:
+            return own
+        shared = min(own.shared_memory_bytes, target.shared_memory_bytes)
+        return msgspec.structs.replace(target, shared_memory_bytes=shared, fp8=own.fp8)
+
+    def workers(self) -> int:
+        most = min(cores(), _MOST_WORKERS)
+        if self.card is None:
+            return most
+        free_bytes, _ = torch.cuda.mem_get_info()
+        return max(1, min(most, free_bytes // _WORKER_DEVICE_BYTES))
+
+    def is_broken(self) -> bool:
+        """After a fault on the device, every later call in this process fails too."""
+        try:
+            if self.card:
+                torch.cuda.synchronize()
+        except RuntimeError:
+            return True
+        return False
+
+    def stack(self, backend: str, seed: int) -> Stack:
+        device = None
+        if self.card:
+            own = self.card.target
+            runtime = torch.version.hip or torch.version.cuda
+            device = Device(
+                name=own.description,
+                arch=own.arch,
+                compute_units=own.compute_units,
+                memory_bytes=self.card.memory_bytes,
+                driver=driver_version(self.card),
+                runtime=f"{'ROCm' if own.is_amd else 'CUDA'} {runtime}",
+            )
+        return Stack(
+            device=device,
+            torch=str(torch.__version__),
+            triton=importlib.import_module("triton").__version__ if has_triton() else None,
+            python=platform.python_version(),
+            backend=backend,
+            seed=seed,
+        )
+
+
+def cores() -> int:
+    if hasattr(os, "sched_getaffinity"):
+        return len(os.sched_getaffinity(0))
+    return os.cpu_count() or 1
+
+
+def has_triton() -> bool:
+    return importlib.util.find_spec("triton") is not None
+
+
+@functools.cache
+def this_machine() -> Machine:
+    """With no GPU this turns the interpreter on, so call it before a backend is imported."""
+    on_purpose = os.environ.get("TRITON_INTERPRET", "").lower() in ("1", "true", "on", "yes", "y")
+    if on_purpose:
+        os.environ["TRITON_INTERPRET"] = "1"
+    elif card := detect_card():
+        return Machine(card)
+    if has_triton():
+        interpreter.install()
+    return Machine(None, None if on_purpose else installed_driver())

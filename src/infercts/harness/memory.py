@@ -1,0 +1,142 @@
+"""Tensors in guarded memory: every byte around and between their elements is known."""
+
+import mmap
+import sys
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+GUARD_BYTES = 4096
+# Past 2^31 two-byte elements, and past 2^32 bytes or one-byte elements.
+FAR_BYTES = 2**32
+_ALIGNMENT = 16  # elements; what engines keep, and what Triton specialises on
+_MAP_NORESERVE = 0x4000 if sys.platform == "linux" else 0
+
+
+@dataclass(frozen=True)
+class Layout:
+    """Where a tensor's elements lie. Its rows, along dimension 0, are always outermost."""
+
+    order: Sequence[int] | None = None  # the other dimensions, outermost first
+    padded: bool = False  # gaps between the rows of every dimension, and a storage offset
+    dense_rows: bool = False  # with `padded`, gaps between whole rows only
+    odd: bool = False  # no unit stride and no alignment
+    far: bool = False  # rows so far apart that the last eighth lie past FAR_BYTES
+    first_row: int = 0  # rows that precede the given ones, and are never touched
+
+    def strides(self, shape: Sequence[int]) -> list[int]:
+        strides = [0] * len(shape)
+        inner_first = list(self.order or range(1, len(shape)))[::-1]
+        step = 3 if self.odd else 1
+        for dim in inner_first:
+            strides[dim] = step
+            gap = _ALIGNMENT if dim == inner_first[0] else 1
+            step *= max(shape[dim], 1) + (gap if self.padded and not self.dense_rows else 0)
+        if self.padded and inner_first:
+            step += 3 * _ALIGNMENT
+        strides[0] = step | 1 if self.odd else step
+        return strides
+
+
+def nan_byte(dtype: torch.dtype) -> int:
+    """Repeated, it is NaN in this float type, and -1 in an integer."""
+    return 0x80 if dtype == torch.float8_e4m3fnuz else 0xFF
+
+
+def _allocate(size: int, device: torch.device, fill: int, sparse: bool) -> Tensor:
+    if not sparse or device.type != "cpu":
+        return torch.full((size,), fill, dtype=torch.uint8, device=device)
+    # Address space only: pages that nothing touches cost no memory.
+    pool = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS | _MAP_NORESERVE)
+    if hasattr(mmap, "MADV_NOHUGEPAGE"):
+        pool.madvise(mmap.MADV_NOHUGEPAGE)
+    return torch.frombuffer(pool, dtype=torch.uint8)
+
+
+class Guarded:
+    """Device bytes between two guard bands."""
+
+    def __init__(self, size: int, device: torch.device, fill: int, sparse: bool = False) -> None:
+        self._fill = fill
+        self._whole = _allocate(size + 2 * GUARD_BYTES, device, fill, sparse)
+        self._bands = self._whole[:GUARD_BYTES], self._whole[-GUARD_BYTES:]
+        for band in self._bands:
+            band.fill_(fill)
+
+    def view(
+        self, dtype: torch.dtype, shape: Sequence[int], strides: Sequence[int], start: int = 0
+    ) -> Tensor:
+        """A tensor from byte `start` on, with a storage offset."""
+        offset = (GUARD_BYTES + start) // dtype.itemsize
+        storage = self._whole.untyped_storage()
+        return self._whole.new_empty(0, dtype=dtype).set_(storage, offset, shape, strides)
+
+    def view_from_zero(
+        self, dtype: torch.dtype, shape: Sequence[int], strides: Sequence[int]
+    ) -> Tensor:
+        """A tensor whose storage starts where it does."""
+        storage = self._whole.untyped_storage()[GUARD_BYTES:]
+        return self._whole.new_empty(0, dtype=dtype).set_(storage, 0, shape, strides)
+
+    def changed_guard_bytes(self) -> int:
+        return sum(int((band != self._fill).sum()) for band in self._bands)
+
+
+class Buffer:
+    """A tensor on the device, with a compact image on the host of what its rows should hold."""
+
+    def __init__(self, values: Tensor, layout: Layout, device: torch.device, fill: int) -> None:
+        rows, item = len(values), values.element_size()
+        self._dtype, self._shape = values.dtype, values.shape
+        self._strides, self._shift = layout.strides(values.shape), int(layout.odd)
+        row_bytes = self._strides[0] * item
+        self._image = torch.full((rows, row_bytes), fill, dtype=torch.uint8)
+        self._elements(self._image).copy_(values)
+
+        pitch = self._strides[0]
+        if layout.far and rows > 1:
+            unit, first_far_row = _ALIGNMENT * item, -(-(rows - 1) * 7 // 8)
+            pitch = max(pitch, -(-FAR_BYTES // (first_far_row * unit)) * _ALIGNMENT + layout.odd)
+        skipped = layout.first_row * pitch * item
+        size = skipped + max(rows - 1, 0) * pitch * item + row_bytes
+        self._memory = Guarded(size, device, fill, sparse=layout.far or skipped > 0)
+        self._rows = self._memory.view(torch.uint8, (rows, row_bytes), (pitch * item, 1), skipped)
+        shape, strides = (layout.first_row + rows, *values.shape[1:]), (pitch, *self._strides[1:])
+        if layout.padded or layout.odd:
+            self.tensor = self._memory.view(values.dtype, shape, strides, self._shift * item)
+        else:
+            self.tensor = self._memory.view_from_zero(values.dtype, shape, strides)
+        self.restore()
+
+    def _elements(self, image: Tensor) -> Tensor:
+        return image.view(-1).view(self._dtype).as_strided(self._shape, self._strides, self._shift)
+
+    def restore(self) -> None:
+        self._rows.copy_(self._image)
+
+    def overwrite(self, values: Tensor | None) -> None:
+        """Other contents until the next restore: the given ones, or zeros."""
+        if values is None:
+            self._rows.zero_()
+        else:
+            self.tensor.copy_(values)
+
+    def read(self) -> Tensor:
+        """The given rows as they are now, on the host."""
+        return self._elements(self._snapshot())
+
+    def _snapshot(self) -> Tensor:
+        return torch.empty_like(self._image).copy_(self._rows)
+
+    def changes(self) -> tuple[Tensor | None, int]:
+        """Which elements differ from the image (None if none does), and how many other bytes."""
+        now, stray = self._snapshot(), self._memory.changed_guard_bytes()
+        if torch.equal(now, self._image):
+            return None, stray
+        item = self._dtype.itemsize
+        differs = (now != self._image).view(-1, item).sum(1)
+        inside = differs.as_strided(self._shape, self._strides, self._shift)
+        stray += int(differs.sum() - inside.sum())
+        return (inside > 0 if inside.any() else None), stray

@@ -1,0 +1,139 @@
+"""The pytest plugin: options, markers, selection, and what each case's report carries.
+
+These hooks run in every process. `recorder` gathers the reports, in the controller alone.
+"""
+
+from collections.abc import Generator
+from pathlib import Path
+from typing import Any
+
+import pytest
+import torch
+
+from infercts.backends import DEFAULT_BACKEND
+from infercts.errors import InputError
+from infercts.harness.machine import cores, this_machine
+from infercts.harness.recorder import MUST_PASS, Recorder
+from infercts.harness.rig import CaseFailure, Rig
+from infercts.harness.run import RUN, Run
+from infercts.results.records import Evidence
+
+_MARKERS = {
+    "attention": "paged attention",
+    "sconv": "short convolution",
+    "indexer": "the MXFP4 sparse indexer",
+    "memory": "llama.cpp's memory use",
+    "platform": "what kernels take for granted about a card",
+    "silicon": "needs a GPU",
+    "compile": "builds kernels for a target without running them",
+    "perf": "measures speed",
+    "selftest": "tests the suite itself; on no must-pass list",
+}
+_RIG = pytest.StashKey[Rig]()
+
+
+def pytest_addoption(parser: pytest.Parser) -> None:
+    add = parser.getgroup("infercts").addoption
+    add("--backend", default=DEFAULT_BACKEND, help="a backend's name, or module[:attribute]")
+    add("--seed", type=int, default=0, help="seeds every case's inputs (default: 0)")
+    add("--require-device", action="store_true", help="exit 10 unless the target's card is here")
+    add(
+        "--without",
+        action="append",
+        default=[],
+        metavar="CONDITION",
+        help="turn a serving condition off; such a run cannot qualify",
+    )
+    add("--case", action="append", default=[], metavar="ID", help="run only this case")
+    add("--example", metavar="JSON", help="give a property only this input, as a failure printed")
+    add("--qualify", metavar="TARGET", help="private to `infercts qualify`")
+    add("--result-dir", type=Path, help="private to `infercts qualify`")
+
+
+@pytest.hookimpl(optionalhook=True, tryfirst=True)
+def pytest_xdist_auto_num_workers(config: pytest.Config) -> int:
+    return 0 if _run(config).obstacle() else this_machine().workers()
+
+
+def _run(config: pytest.Config) -> Run:
+    if RUN not in config.stash:
+        try:
+            config.stash[RUN] = Run.from_options(config)
+        except InputError as problem:
+            raise pytest.UsageError(str(problem)) from None
+    return config.stash[RUN]
+
+
+def pytest_configure(config: pytest.Config) -> None:
+    if config.option.help or config.option.version:
+        return
+    run = _run(config)
+    if taken := run.targets.keys() & {*_MARKERS, "skip", "skipif", "xfail", "parametrize"}:
+        raise pytest.UsageError(f"a target file is named after the marker {taken.pop()!r}")
+    lists = {name: f"must pass on {target.description}" for name, target in run.targets.items()}
+    for name, meaning in (_MARKERS | lists).items():
+        config.addinivalue_line("markers", f"{name}: {' '.join(meaning.split())}")
+    if worker := getattr(config, "workerinput", None):
+        torch.set_num_threads(max(1, cores() // worker["workercount"]))
+    else:
+        config.pluginmanager.register(Recorder(config), "infercts-recorder")
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(config: pytest.Config, items: list[pytest.Item]) -> None:
+    """Puts portable cases on every list, and notes the lists before anything is deselected."""
+    run, must_pass = config.stash[RUN], {}
+    for item in items:
+        markers = {marker.name for marker in item.iter_markers()}
+        if "selftest" in markers:
+            continue
+        own = [name for name in run.targets if name in markers]
+        if not own:
+            for name in run.targets:
+                item.add_marker(name)
+        if lists := [name for name in run.claimed if name in own or not own]:
+            must_pass[item.nodeid] = lists
+    config.stash[MUST_PASS] = must_pass
+    getattr(config, "workeroutput", {})["must_pass"] = must_pass
+
+    def is_wanted(item: pytest.Item) -> bool:
+        named = not config.option.case or item.nodeid in config.option.case
+        return named and (not run.qualifying or item.nodeid in must_pass)
+
+    config.hook.pytest_deselected(items=[item for item in items if not is_wanted(item)])
+    items[:] = filter(is_wanted, items)
+
+
+def pytest_runtest_setup(item: pytest.Item) -> None:
+    if item.get_closest_marker("silicon") and not this_machine().card:
+        pytest.skip("needs a GPU")
+
+
+@pytest.fixture
+def rig(request: pytest.FixtureRequest) -> Rig:
+    """The backend under test. A case without this fixture checks host code alone."""
+    request.node.stash[_RIG] = made = Rig(request.node)
+    return made
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport(
+    item: pytest.Item, call: pytest.CallInfo[Any]
+) -> Generator[None, pytest.TestReport, pytest.TestReport]:
+    report = yield
+    run, rig = item.config.stash[RUN], item.stash.get(_RIG, None)
+    card = run.machine.card
+    evidence = rig.evidence if rig else Evidence.CPU
+    facts: dict[str, Any] = {"evidence": evidence.value}
+    if card and evidence is Evidence.SILICON:
+        facts["arch"] = card.target.arch
+    if rig:
+        facts |= {"operation": rig.operation, "bound_used": rig.bound_used}
+        facts["skipped_as"] = rig.skipped_as.value
+    if report.failed and not item.get_closest_marker("selftest"):
+        facts["rerun"] = run.rerun_command(item.nodeid, *(rig.rerun_options if rig else []))
+        explained = call.excinfo and call.excinfo.errisinstance(CaseFailure)
+        what = call.excinfo.value if call.excinfo and explained else report.longrepr
+        report.longrepr = f"{item.nodeid}\n{what}\nRerun: {facts['rerun']}"
+    report.infercts = facts  # type: ignore[attr-defined]
+    return report

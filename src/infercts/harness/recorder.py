@@ -1,0 +1,162 @@
+"""Gathers every case's report into one result, which decides how the run ends."""
+
+import time
+from collections.abc import Generator
+from datetime import datetime, timezone
+from typing import Any
+
+import msgspec
+import pytest
+
+from infercts.errors import InputError
+from infercts.harness import summary
+from infercts.harness.diagnosis import names
+from infercts.harness.provenance import suite_identity
+from infercts.harness.run import RUN
+from infercts.results.files import prepare_folder, write_result
+from infercts.results.records import Case, Claim, Evidence, Outcome, Result, Verdict
+from infercts.results.verdict import EXIT_CODES, judged
+from infercts.targets import PORTABLE
+from infercts.targets.detect import how_to_add
+
+MUST_PASS = pytest.StashKey[dict[str, list[str]]]()  # case id to the claimed targets that need it
+# Where a case reports more than once (phases, several workers), the worst stands.
+_WORST_FIRST = [Outcome.CRASHED, Outcome.FAILED, Outcome.UNSUPPORTED, Outcome.SKIPPED]
+
+
+class Recorder:
+    def __init__(self, config: pytest.Config) -> None:
+        self._config, self._run = config, config.stash[RUN]
+        self._started, self._clock = datetime.now(timezone.utc), time.monotonic()
+        self._stack = self._run.machine.stack(self._run.backend.name, self._run.seed)
+        self._obstacle = self._run.obstacle()
+        self._problems = [self._obstacle] if self._obstacle else []
+        self._selected: set[str] = set()
+        self._cases: dict[str, Case] = {}
+
+    def _say(self, lines: list[str]) -> None:
+        if terminal := self._config.pluginmanager.get_plugin("terminalreporter"):
+            for line in lines:
+                terminal.write_line(line)
+
+    @pytest.hookimpl(wrapper=True, tryfirst=True)
+    def pytest_sessionstart(self) -> Generator[None]:
+        # Not pytest_report_header, which -q hides.
+        self._say(summary.opening(self._stack) + self._notices())
+        if folder := self._config.option.result_dir:
+            try:
+                if shelf := prepare_folder(folder):
+                    self._say([f"The earlier result has moved to {shelf}"])
+            except InputError as problem:
+                raise pytest.UsageError(str(problem)) from None
+        return (yield)
+
+    def _notices(self) -> list[str]:
+        machine = self._run.machine
+        if machine.card and machine.card.target.name == PORTABLE:
+            return how_to_add(machine.card).splitlines()
+        if machine.unusable_driver and not self._obstacle:
+            return [f"WARNING: {self._run.driver_warning()}"]
+        return []
+
+    @pytest.hookimpl(tryfirst=True)
+    def pytest_collection(self) -> bool | None:
+        return True if self._obstacle else None
+
+    @pytest.hookimpl(tryfirst=True)
+    def pytest_runtestloop(self) -> bool | None:
+        return True if self._obstacle else None
+
+    def pytest_collection_finish(self, session: pytest.Session) -> None:
+        self._selected.update(item.nodeid for item in session.items)
+
+    @pytest.hookimpl(optionalhook=True)
+    def pytest_xdist_node_collection_finished(self, ids: list[str]) -> None:
+        self._selected.update(ids)
+
+    @pytest.hookimpl(optionalhook=True)
+    def pytest_testnodedown(self, node: Any) -> None:
+        if (must_pass := getattr(node, "workeroutput", {}).get("must_pass")) is not None:
+            self._config.stash[MUST_PASS] = must_pass
+
+    def pytest_collectreport(self, report: pytest.CollectReport) -> None:
+        problem = f"{report.nodeid} could not be collected"
+        if not report.passed and problem not in self._problems:
+            self._problems.append(problem)
+
+    def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
+        if report.passed and report.when != "call":
+            return
+        case = self._case(report)
+        self._cases[case.id] = min(self._cases.get(case.id, case), case, key=_rank)
+
+    def _case(self, report: pytest.TestReport) -> Case:
+        facts = dict(getattr(report, "infercts", {}))
+        skipped_as = facts.pop("skipped_as", Outcome.SKIPPED)
+        outcome, reason = Outcome.PASSED, None
+        if report.skipped:
+            outcome, facts = skipped_as, {"operation": facts.get("operation")}
+            reason = (
+                report.longrepr[2] if isinstance(report.longrepr, tuple) else "expected to fail"
+            )
+            reason = reason.removeprefix("Skipped: ")
+        elif report.failed and facts:
+            outcome, reason = Outcome.FAILED, report.longreprtext
+        elif report.failed:  # xdist's own report, for a worker that died
+            outcome, facts = Outcome.CRASHED, {"rerun": self._run.rerun_command(report.nodeid)}
+            report.longrepr = reason = f"{report.longreprtext}\nRerun: {facts['rerun']}"
+        fields = {"id": report.nodeid, "outcome": outcome, "reason": reason, **facts}
+        return msgspec.convert({**fields, "seconds": round(report.duration, 3)}, Case)
+
+    @pytest.hookimpl(wrapper=True, tryfirst=True)
+    def pytest_sessionfinish(self, session: pytest.Session, exitstatus: int) -> Generator[None]:
+        yield  # pytest's own summary first, so that the verdict is the last thing said
+        if exitstatus == pytest.ExitCode.USAGE_ERROR:
+            return
+        if (unknown := set(self._config.option.case) - self._selected) and not self._problems:
+            self._say([f"ERROR: no case is named {unknown.pop()} in this selection"])
+            session.exitstatus = pytest.ExitCode.USAGE_ERROR
+            return
+        if exitstatus == pytest.ExitCode.INTERRUPTED:
+            self._problems.append("the run was interrupted")
+        elif exitstatus == pytest.ExitCode.INTERNAL_ERROR:
+            self._problems.append("pytest had an internal error")
+        result = judged(self._gather())
+        self._say(summary.closing(result))
+        if result.claims or self._obstacle:
+            session.exitstatus = EXIT_CODES[result.verdict]
+        if folder := self._config.option.result_dir:
+            self._say([f"Wrote {path}" for path in write_result(result, folder)])
+
+    def _gather(self) -> Result:
+        run = self._run
+        must_pass = self._config.stash.get(MUST_PASS, None)
+        lists_known = run.whole_suite and must_pass is not None
+        if must_pass is None:
+            must_pass = {case: list(run.claimed) for case in self._selected}
+        cases = []
+        for case_id in sorted({*must_pass, *self._selected}):
+            absent = Outcome.NOT_RUN if case_id in self._selected else Outcome.DESELECTED
+            case = self._cases.get(case_id, Case(id=case_id, outcome=absent))
+            cases.append(msgspec.structs.replace(case, targets=must_pass.get(case_id, [])))
+        return Result(
+            verdict=Verdict.INCOMPLETE,
+            suite=suite_identity(self._config.rootpath),
+            started=self._started.replace(microsecond=0),
+            seconds=round(time.monotonic() - self._clock, 1),
+            stack=self._stack,
+            scopes=run.backend.scopes,
+            conditions_off=names(run.without),
+            whole_suite=lists_known,
+            problems=self._problems,
+            claims=[
+                Claim(target=name, arch=None if name == PORTABLE else run.targets[name].arch)
+                for name in run.claimed
+            ],
+            cases=cases,
+        )
+
+
+def _rank(case: Case) -> tuple[int, bool]:
+    worst = _WORST_FIRST.index(case.outcome) if case.outcome in _WORST_FIRST else len(_WORST_FIRST)
+    return worst, case.evidence is Evidence.SILICON

@@ -1,0 +1,125 @@
+"""What a case holds: the backend under test, and the way to put it on trial."""
+
+import hashlib
+import traceback
+from collections.abc import Callable, Iterable
+from typing import Any, NoReturn
+
+import pytest
+import torch
+
+from infercts.harness.checks import Mismatch
+from infercts.harness.diagnosis import Conditions, explain, needed_conditions
+from infercts.harness.launches import watching_launches
+from infercts.harness.run import RUN
+from infercts.harness.stage import Stage
+from infercts.protocol import Condition, Scope, Unsupported
+from infercts.results.records import Evidence, Outcome
+
+Attempt = Callable[[Stage], float | None]
+_TOO_LARGE = "too large for Triton's interpreter"
+
+
+class CaseFailure(AssertionError):
+    """A backend failed a case. The message says all; no traceback is shown."""
+
+
+class Rig:
+    def __init__(self, item: pytest.Item) -> None:
+        self._item, self.run = item, item.config.stash[RUN]
+        self.backend, self.device = self.run.backend.implementation, self.run.machine.device
+        self.target = self.run.target
+        # From the case's name, so that inputs do not depend on what else runs, or in what order.
+        name = f"{self.run.seed} {item.nodeid}".encode()
+        self.seed = int.from_bytes(hashlib.sha256(name).digest()[:4], "little")
+        self.searching = False  # Hypothesis is looking for a failure, and wants no diagnosis
+        self.rerun_options: list[str] = []
+        # For the case's record.
+        self.operation: str | None = None
+        self.evidence = Evidence.SILICON if self.run.machine.card else Evidence.CPU
+        self.bound_used: float | None = None
+        self.skipped_as = Outcome.SKIPPED
+
+    def skip(self, outcome: Outcome, reason: str) -> NoReturn:
+        self.skipped_as = outcome
+        pytest.skip(reason)
+
+    def scope(self, operation: str) -> Scope:
+        """The operation's scope. The case ends here if the backend lacks the operation."""
+        self.operation = operation
+        if operation not in self.run.backend.scopes:
+            self.skip(Outcome.OUT_OF_SCOPE, f"the backend has no {operation}")
+        return self.run.backend.scopes[operation]
+
+    def require_in_scope(self, outside: Iterable[str]) -> None:
+        if listed := ", ".join(outside):
+            self.skip(Outcome.OUT_OF_SCOPE, f"the backend's {self.operation} leaves out {listed}")
+
+    def trial(
+        self, case: Any, attempt: Attempt, conditions: Conditions, *, large: bool = False
+    ) -> None:
+        """Run `attempt` on a stage with those conditions that apply here. `case` is for show."""
+        operation = self.operation
+        assert operation, "a case asks for its operation's scope first"
+        left_out = self.run.backend.scopes[operation].without
+        conditions = frozenset(c for c in conditions - self.run.without if c.value not in left_out)
+        on_cpu = self.run.machine.card is None
+        if on_cpu:
+            conditions -= {Condition.GRAPH}
+
+        def skip_if_interpreted() -> None:
+            if large and on_cpu and operation in self.run.triton_operations:
+                pytest.skip(_TOO_LARGE)
+
+        def notice_launch() -> None:
+            self.run.triton_operations.add(operation)
+            skip_if_interpreted()
+
+        skip_if_interpreted()
+        try:
+            with watching_launches(notice_launch):
+                share = self._attempt(attempt, conditions)
+        except Unsupported as refusal:
+            self.skip(Outcome.UNSUPPORTED, f"{operation} refused input in its scope: {refusal}")
+        except Exception as problem:
+            what = str(problem) if isinstance(problem, Mismatch) else _describe(problem)
+        else:
+            if share is not None:
+                self.bound_used = max(share, self.bound_used or 0.0)
+            return
+        # Outside the handler, so that the failed attempt's memory is free again.
+        raise CaseFailure(f"{case}\n{what}\n{self._diagnose(attempt, conditions)}")
+
+    def _attempt(self, attempt: Attempt, conditions: Conditions) -> float | None:
+        if self.run.machine.card:
+            torch.cuda.empty_cache()  # workers share the card, and pools differ in size
+        return attempt(Stage(conditions, self.device, self.seed))
+
+    def _diagnose(self, attempt: Attempt, conditions: Conditions) -> str:
+        def fails(under: Conditions) -> bool:
+            try:
+                self._attempt(attempt, under)
+            except Unsupported:
+                return False
+            except Exception:
+                return True
+            return False
+
+        if self.searching:
+            return ""
+        if not self.run.machine.is_broken():
+            needed = needed_conditions(fails, conditions, self.run.last_diagnosis)
+            if not self.run.machine.is_broken():
+                self.run.last_diagnosis = needed
+                return explain(needed)
+        return "The device is left in an error state, so no serving condition was tried alone."
+
+
+def _describe(problem: Exception) -> str:
+    """The exception, and the lines of the backend that led to it."""
+    while problem.__cause__ is not None and isinstance(problem.__cause__, Exception):
+        problem = problem.__cause__
+    frames = traceback.extract_tb(problem.__traceback__)
+    own = [f for f in frames if not any(p in f.filename for p in ("/harness/", "/triton/"))]
+    lines = [f"  {frame.filename}:{frame.lineno}: {frame.line}" for frame in own[-3:]]
+    return "\n".join([f"{type(problem).__name__}: {problem}", *lines])

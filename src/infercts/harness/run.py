@@ -1,0 +1,136 @@
+"""What one pytest session tests, and how it was asked for."""
+
+import os
+import shlex
+from dataclasses import dataclass, field
+
+import pytest
+
+from infercts.backends import DEFAULT_BACKEND, Backend, load_backend
+from infercts.errors import InputError, unknown
+from infercts.harness.diagnosis import Conditions, names
+from infercts.harness.machine import Machine, this_machine
+from infercts.protocol import Condition
+from infercts.targets import PORTABLE, Target, all_targets, target_named
+
+REHEARSED_BY_DEFAULT = ("sm120", "cdna4")
+
+
+@dataclass
+class Run:
+    config: pytest.Config
+    machine: Machine
+    backend: Backend
+    targets: dict[str, Target]  # all that are known
+    named: tuple[str, ...]  # the targets that the command names
+    claimed: tuple[str, ...]  # those that get a verdict
+    qualifying: bool  # under `infercts qualify`, which gives a verdict for any selection
+    whole_suite: bool  # whether all of it is collected, so that the must-pass lists are known
+    require_device: bool
+    seed: int
+    without: Conditions
+    example: str | None
+    # What this process has learnt from its cases so far.
+    triton_operations: set[str] = field(default_factory=set)
+    last_diagnosis: Conditions = frozenset()
+
+    @classmethod
+    def from_options(cls, config: pytest.Config) -> "Run":
+        option, targets, machine = config.option, all_targets(), this_machine()
+        qualifying = option.qualify is not None
+        whole_suite = _collects_whole_suite(config)
+        if option.qualify:
+            named: tuple[str, ...] = (target_named(option.qualify).name,)
+        elif qualifying:
+            named = (machine.card.target.name,) if machine.card else REHEARSED_BY_DEFAULT
+        else:
+            marker = option.markexpr.strip()
+            named = (marker,) if marker in targets else ()
+        narrowed = option.keyword or option.deselect or option.case or not whole_suite
+        dry = option.collectonly or option.setuponly or option.setupplan
+        return cls(
+            config=config,
+            machine=machine,
+            backend=load_backend(option.backend),
+            targets=targets,
+            named=named,
+            claimed=named if qualifying or not (narrowed or dry) else (),
+            qualifying=qualifying,
+            whole_suite=whole_suite and option.example is None,
+            require_device=option.require_device,
+            seed=option.seed,
+            without=_conditions(option.without),
+            example=option.example,
+        )
+
+    @property
+    def target(self) -> Target:
+        """The parameters that portable cases run with."""
+        if self.named and self.named[0] != PORTABLE:
+            return self.machine.fit(self.targets[self.named[0]])
+        if self.machine.card:
+            return self.machine.card.target
+        return self.targets[REHEARSED_BY_DEFAULT[0]]
+
+    def obstacle(self) -> str | None:
+        """Why no case should run at all."""
+        card = self.machine.card
+        if self.machine.unusable_driver and (self.claimed or self.require_device):
+            return self.driver_warning()
+        if not self.require_device:
+            return None
+        wanted = [self.targets[name] for name in self.named if name != PORTABLE]
+        if card and all(target.arch == card.target.arch for target in wanted):
+            return None
+        needed = " and ".join(f"{target.name} ({target.arch})" for target in wanted) or "a GPU"
+        present = f"{card.target.description} ({card.target.arch})" if card else "no GPU"
+        return f"{needed} is required, and this run has {present}"
+
+    def driver_warning(self) -> str:
+        return (
+            f"this machine has an {self.machine.unusable_driver} driver, but torch sees no GPU: "
+            "check torch's build and the visibility variables, or set TRITON_INTERPRET=1 to "
+            "rehearse on the CPU"
+        )
+
+    def rerun_command(self, case_id: str, *extra: str) -> str:
+        options = [f"--without={name}" for name in names(self.without)] + list(extra)
+        common = [f"--backend={self.backend.name}"] if self.backend.name != DEFAULT_BACKEND else []
+        common += [f"--seed={self.seed}"] if self.seed else []
+        if not self.qualifying:
+            path, _, name = case_id.partition("::")
+            here = self.config.invocation_params.dir
+            case = f"{os.path.relpath(self.config.rootpath / path, here)}::{name}"
+            marker = ["-m", *self.named] if self.named else []
+            return shlex.join(["pytest", case, *marker, *common, *options])
+        if target := self.config.option.qualify:
+            common += [f"--target={target}"] + ([] if self.require_device else ["--rehearse"])
+        return shlex.join(["infercts", "qualify", *common, "--", f"--case={case_id}", *options])
+
+
+RUN = pytest.StashKey[Run]()
+
+
+def _collects_whole_suite(config: pytest.Config) -> bool:
+    option, here = config.option, config.invocation_params.dir
+    wholes = {config.rootpath.resolve(), (config.rootpath / "suite").resolve()}
+    return any((here / arg).resolve() in wholes for arg in config.args) and not (
+        option.ignore
+        or option.ignore_glob
+        or getattr(option, "lf", False)
+        or getattr(option, "stepwise", False)
+        or any(setting.startswith(("python_", "norecursedirs")) for setting in _overrides(config))
+    )
+
+
+def _overrides(config: pytest.Config) -> list[str]:
+    return [setting.strip() for setting in config.option.override_ini or []]
+
+
+def _conditions(lists: list[str]) -> Conditions:
+    known = {condition.value: condition for condition in Condition}
+    words = [word.strip() for listed in lists for word in listed.split(",")]
+    for word in words:
+        if word not in known:
+            raise InputError(unknown("serving condition", word, known))
+    return frozenset(known[word] for word in words)

@@ -1,0 +1,65 @@
+"""The lines that open and close a run."""
+
+from collections import Counter
+
+import msgspec
+
+from infercts.protocol import OPERATIONS
+from infercts.results.records import Case, Evidence, Outcome, Result, Stack, Verdict
+
+
+def opening(stack: Stack) -> list[str]:
+    if device := stack.device:
+        size = f"{device.compute_units} units, {device.memory_bytes / 2**30:.0f} GiB"
+        hardware = f"{device.name} ({device.arch}, {size})"
+        driver = f"{device.driver}, {device.runtime}"
+    else:
+        hardware, driver = "cpu (no GPU; Triton kernels are interpreted)", "none"
+    return [
+        f"device: {hardware}",
+        f"driver: {driver}",
+        f"torch: {stack.torch}, Triton: {stack.triton or 'not installed'}, Python: {stack.python}",
+        f"backend: {stack.backend}, seed: {stack.seed}",
+    ]
+
+
+def closing(result: Result) -> list[str]:
+    if not result.cases and not result.claims and not result.problems:
+        return []
+    passed = [case for case in result.cases if case.outcome is Outcome.PASSED]
+    by_evidence = Counter(case.evidence for case in passed)
+    counts = ", ".join(f"{by_evidence[kind]} {kind.value}" for kind in Evidence)
+    lines = ["", f"Passed, by evidence: {counts}"]
+    if failed := sum(case.outcome.is_failure for case in result.cases):
+        lines.append(f"Failed: {failed}")
+    lines += _not_run(result.cases) + _scope(result)
+    if not result.claims:
+        return [*lines, *result.problems, "No verdict: only a bare target marker claims one."]
+    for claim in result.claims:
+        coverage = f"{claim.passed} of {claim.must_pass} must-pass cases passed"
+        lines.append(f"{claim.target}: {claim.verdict.value}, {coverage}")
+        lines += [f"  {reason}" for reason in claim.reasons]
+    only_rehearsed = " (no card is qualified)" if result.verdict is Verdict.REHEARSAL else ""
+    return [*lines, f"Verdict: {result.verdict.value}{only_rehearsed}"]
+
+
+def _not_run(cases: list[Case]) -> list[str]:
+    idle = Counter(
+        f"{case.outcome.value}: {case.reason}" if case.reason else case.outcome.value
+        for case in cases
+        if case.outcome is not Outcome.PASSED and not case.outcome.is_failure
+    )
+    lines = [f"  {count:4} {why}" for why, count in idle.most_common()]
+    return ["Did not run:", *lines] if lines else []
+
+
+def _scope(result: Result) -> list[str]:
+    lines = []
+    for operation in OPERATIONS:
+        if operation not in result.scopes:
+            lines.append(f"  {operation}: absent")
+            continue
+        limits = msgspec.structs.asdict(result.scopes[operation]).items()
+        if said := [f"{name} {', '.join(map(str, values))}" for name, values in limits if values]:
+            lines.append(f"  {operation}: {'; '.join(said)}")
+    return ["The backend's scope:", *lines] if lines else []
