@@ -1,0 +1,1 @@
+"""The conformance cases, with their input generators."""

@@ -1,0 +1,105 @@
+"""What describes an attention case, and how one is drawn."""
+
+from typing import Literal
+
+from suite.drawing import DTYPES, ServingCase, draw_serving, inside, outside
+
+LONGEST_VERIFY = 16  # a longer query is a prefill
+_MOST_INTERPRETED_KEYS = 10_000
+HEAD_SIZES = (128, 32, 64, 80, 96, 256, (192, 128), (64, 128), (96, 40))
+PAGE_SIZES = (16, 32, 48, 64, 256)
+
+
+class AttentionCase(ServingCase, frozen=True, kw_only=True):
+    requests: tuple[tuple[int, int], ...]  # (new tokens, keys with those included)
+    pattern: str = "needles"  # a function of suite.attention.patterns
+    heads: tuple[int, int] = (8, 2)  # query, KV
+    # None leaves these three to the backend's scope.
+    head_size: int | tuple[int, int] | None = None
+    dtype: str | None = None
+    page_size: int | None = None
+    fp8: bool = False
+    window: int | None = None
+    softcap: float | None = None
+    sinks: bool = False
+    splits: int | None = None  # None for the backend's own policy
+    pool: Literal["fused", "interleaved", "separate"] = "fused"
+    far: Literal["cache", "q", "out"] = "cache"  # what reaches huge offsets
+    first_page: int = 0
+
+    @property
+    def sizes(self):
+        """(K, V)."""
+        return self.head_size if isinstance(self.head_size, tuple) else (self.head_size,) * 2
+
+    @property
+    def longest_query(self):
+        return max((new for new, _ in self.requests), default=0)
+
+    @property
+    def is_large(self):
+        row_blocks = [-(-new * self.heads[0] // self.heads[1] // 128) for new, _ in self.requests]
+        keys = sum(n * keys for n, (_, keys) in zip(row_blocks, self.requests, strict=True))
+        return keys * self.heads[1] > _MOST_INTERPRETED_KEYS or len(self.requests) > 40
+
+    def settled(self, scope):
+        """With each open choice made inside the scope."""
+        return self.but(
+            head_size=self.head_size or _head_sizes(scope)[0],
+            dtype=self.dtype or inside(DTYPES, scope.dtypes)[0],
+            page_size=self.page_size or inside(PAGE_SIZES, scope.page_sizes)[0],
+        )
+
+    def outside(self, scope):
+        uses = {
+            "multi-query": any(1 < new <= LONGEST_VERIFY for new, _ in self.requests),
+            "prefill": self.longest_query > LONGEST_VERIFY,
+            "diffkv": self.sizes[0] != self.sizes[1],
+            "fp8-cache": self.fp8,
+            "window": self.window is not None,
+            "softcap": self.softcap is not None,
+            "sinks": self.sinks,
+        }
+        features = [name for name, used in uses.items() if used] + [c.value for c in self.also]
+        sizes = {"head_sizes": self.head_size, "page_sizes": self.page_size}
+        return outside(scope, features, dtypes=self.dtype, **sizes)
+
+
+def _head_sizes(scope):
+    sizes = inside(HEAD_SIZES, scope.head_sizes)
+    return [s for s in sizes if isinstance(s, int) or "diffkv" not in scope.without] or sizes
+
+
+def draw_case(choose, scope, *, long=False, fp8=True):
+    """`choose` picks from a list, whose simplest option comes first."""
+
+    def optional(feature, absent, *options):
+        return absent if feature in scope.without else choose([absent, absent, *options])
+
+    queries = [1]
+    queries += [] if "multi-query" in scope.without else [2, 3, 4, 8, 9, 16]
+    queries += [] if "prefill" in scope.without else [17, 33, 130 if long else 40]
+    queries = queries[: choose([1, 5, len(queries)])]
+    if long:
+        contexts = choose([range(1000, 5000), range(8000, 12000), (4095, 4096, 8191, 8192)])
+    else:
+        contexts = choose([range(70), range(300), (0, 15, 16, 31, 63, 64, 127, 128, 255)])
+    new_tokens = [choose(queries) for _ in range(choose([1, 2, 3, 4]))]
+    kv_heads = choose([1, 2, 3])
+    # The interpreter takes milliseconds a program, and a program is one segment of one head.
+    few_programs = long or kv_heads * sum(new_tokens) <= 12
+    return AttentionCase(
+        requests=tuple((new, new + choose(contexts)) for new in new_tokens),
+        pattern=choose(["noise", "needles", "census", "ramp", "offset"]),
+        heads=(kv_heads * choose([1, 2, 3, 4, 5, 8] if few_programs else [1, 2, 3]), kv_heads),
+        head_size=choose(_head_sizes(scope)),
+        dtype=choose(inside(DTYPES, scope.dtypes)),
+        page_size=choose(inside(PAGE_SIZES, scope.page_sizes)),
+        fp8=optional("fp8-cache", False, fp8),
+        window=optional("window", None, choose(range(1, 3000 if long else 150))),
+        softcap=optional("softcap", None, choose([30.0, 2.5])),
+        sinks=optional("sinks", False, True),
+        splits=choose([1, None, 3, 16, 64] if few_programs else [1, 3]),
+        pool=choose(["fused", "interleaved", "separate"]),
+        **draw_serving(choose, scope),
+    )

@@ -1,0 +1,120 @@
+"""Lays a problem out as one engine step, and puts the backend on trial with it."""
+
+from functools import cache
+
+import torch
+
+from infercts import AttentionBatch, Planning, Scoring
+from infercts.harness.checks import assert_within
+from infercts.protocol import Condition
+from infercts.results.records import Outcome
+from suite.attention.caches import place_caches
+from suite.attention.case import LONGEST_VERIFY
+from suite.attention.problem import Problem
+from suite.batching import (
+    assign_pages,
+    int32,
+    locate_positions,
+    padding_rows,
+    seat_requests,
+    starts_of,
+)
+from suite.drawing import Draws
+
+
+def check_attention(rig, case, large=False):
+    scope = rig.scope("paged_attention")
+    case = case.settled(scope)
+    rig.require_in_scope(case.outside(scope))
+    if case.fp8 and rig.target.fp8 is None:
+        rig.skip(Outcome.NOT_APPLICABLE, f"{rig.target.arch} has no fp8")
+    problem = cache(lambda: Problem(case, rig.seed + case.seed, rig.target.fp8))
+
+    def attempt(stage):
+        step = Step(stage, problem(), rig.backend, rig.target)
+        return stage.run(step.launch, step.check, plan=step.plan, earlier=step.earlier)
+
+    rig.trial(case, attempt, case.conditions, large=large or case.is_large)
+
+
+class Step:
+    def __init__(self, stage, problem, backend, target):
+        self._stage, self._problem, self._backend, self._target = stage, problem, backend, target
+        case, draws = problem.case, Draws(problem.seed)
+        seats = seat_requests(stage, len(case.requests))
+        # An idle request may still have a context. The first one here does.
+        idle = [(0, int(row == 0)) for row in range(len(seats))]
+        requests = [idle[row] if n is None else case.requests[n] for row, n in enumerate(seats)]
+        new_tokens, lengths = ([request[part] for request in requests] for part in (0, 1))
+        self.k_cache, self.v_cache, table = self._fill_caches(draws, seats, requests)
+
+        padding = stage.blank((padding_rows(stage, draws), *problem.q[0].shape[1:]), problem.dtype)
+        self.q = stage.input("q", torch.cat([*problem.q, padding]), far=case.far == "q")
+        out_shape = *self.q.shape[:2], case.sizes[1]
+        self.out = stage.output("out", out_shape, problem.dtype, far=case.far == "out")
+
+        loose = Condition.PADDING in stage
+        longest_query = case.longest_query
+        if loose and longest_query not in (1, LONGEST_VERIFY):  # the kind of step stays the same
+            longest_query += 1
+        self.batch = AttentionBatch(
+            query_start_loc=stage.input("query_start_loc", starts_of(new_tokens)),
+            seq_lens=stage.input("seq_lens", int32(lengths)),
+            block_table=stage.input("block_table", table),
+            max_query_len=longest_query,
+            max_seq_len=table.shape[1] * case.page_size if loose else max(lengths),
+        )
+        self.scoring = Scoring(
+            scale=problem.scale,
+            window=case.window,
+            softcap=case.softcap,
+            sinks=None if problem.sinks is None else stage.input("sinks", problem.sinks),
+            k_descale=self._scalar("k_descale", problem.k_descale),
+            v_descale=self._scalar("v_descale", problem.v_descale),
+        )
+        # The same requests in reverse, with nothing cached.
+        self.earlier = {
+            "query_start_loc": starts_of(new_tokens[::-1]),
+            "seq_lens": int32(new_tokens[::-1]),
+            "block_table": table.flip(0),
+        }
+
+    def _scalar(self, name, value):
+        return None if value is None else self._stage.input(name, value[None])[0]
+
+    def _fill_caches(self, draws, seats, requests):
+        """Only keys that some query sees are written. All else is blank."""
+        stage, problem, case = self._stage, self._problem, self._problem.case
+        spans = [
+            range(max(0, keys - new - (case.window or keys) + 1), keys) if new else range(0)
+            for new, keys in requests
+        ]
+        table, pages = assign_pages(stage, draws, spans, case.page_size)
+        pools = []
+        for stored, size in zip((problem.k, problem.v), case.sizes, strict=True):
+            pool = stage.blank((pages, case.page_size, case.heads[1], size), problem.cache_dtype)
+            for row, seat, span in zip(table, seats, spans, strict=True):
+                if seat is not None:
+                    rows = stored[seat][span.start :].view(torch.uint8)
+                    pool.view(torch.uint8)[locate_positions(row, span, case.page_size)] = rows
+            pools.append(pool)
+        pack = getattr(self._backend, "pack_kv_cache", None)
+        k_cache, v_cache, first_page = place_caches(stage, case, *pools, pack)
+        return k_cache, v_cache, table + first_page
+
+    def plan(self):
+        if not hasattr(self._backend, "plan_attention"):
+            return None
+        planning = Planning(self._target, self._stage.workspace(), self._problem.case.splits)
+        arguments = self.q, self.k_cache, self.v_cache, self.batch, self.scoring, planning
+        return self._backend.plan_attention(*arguments)
+
+    def launch(self, plan):
+        arguments = self.q, self.k_cache, self.v_cache, self.out, self.batch, self.scoring, plan
+        self._backend.paged_attention(*arguments)
+
+    def check(self, _):
+        """Rows past the last request are unspecified."""
+        want, bound = self._problem.answer
+        got = self._stage.read("out")[: len(want)]
+        return assert_within("out", got, want, bound, self._problem.locate)

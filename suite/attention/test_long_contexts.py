@@ -1,0 +1,45 @@
+"""Long contexts in which single keys decide the answer."""
+
+import pytest
+
+from suite.attention.case import AttentionCase as Case
+from suite.attention.step import check_attention
+from suite.naming import named
+
+pytestmark = pytest.mark.attention
+
+each_pattern = pytest.mark.parametrize("pattern", ["needles", "census"])
+
+
+def test_all_64_segments_hold_keys(rig):
+    """The one such case that the interpreter has time for."""
+    check_attention(rig, Case(requests=((1, 4090),), heads=(8, 1), pattern="census", splits=64))
+
+
+@each_pattern
+@named("splits", {"one-pass": 1, "16-segments": 16, "64-segments": 64})
+def test_32k_decode(rig, splits, pattern):
+    case = Case(requests=((1, 32768),), heads=(64, 1), pattern=pattern, splits=splits)
+    check_attention(rig, case)
+
+
+@each_pattern
+@named(
+    "case",
+    {
+        "past-2^16": Case(requests=((1, 70001),), heads=(32, 1)),
+        "verify": Case(requests=((4, 20002),), heads=(16, 1), splits=64),
+        "diffkv": Case(requests=((1, 16385),), heads=(32, 1), head_size=(192, 128)),
+        "fp8": Case(requests=((1, 12289),), heads=(32, 1), fp8=True),
+        "window": Case(requests=((1, 20011), (2, 4099)), heads=(16, 1), window=4097, splits=16),
+        "beside-short": Case(requests=((1, 3), (1, 17000), *((1, 100),) * 6), heads=(16, 1)),
+        "prefill": Case(requests=((1100, 1100),), heads=(2, 1)),
+        "chunked-prefill": Case(requests=((130, 8300),), heads=(2, 1)),
+    },
+)
+def test_long(rig, case, pattern):
+    check_attention(rig, case.but(pattern=pattern))
+
+
+def test_128k_decode(rig):
+    check_attention(rig, Case(requests=((1, 131073),), heads=(16, 1), pattern="census"))

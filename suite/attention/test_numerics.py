@@ -1,0 +1,38 @@
+"""Paged attention on inputs that leave no room for a narrow type or an unsafe softmax."""
+
+import pytest
+
+from suite.attention.case import AttentionCase as Case
+from suite.attention.step import check_attention
+from suite.drawing import DTYPES
+from suite.naming import named
+
+pytestmark = [
+    pytest.mark.attention,
+    pytest.mark.parametrize("dtype", DTYPES),
+    named("splits", {"one-pass": 1, "16-segments": 16}),
+]
+
+
+def check(rig, dtype, splits, **fields):
+    check_attention(rig, Case(heads=(5, 1), dtype=dtype, splits=splits, **fields))
+
+
+def test_scores_far_from_zero(rig, dtype, splits):
+    check(rig, dtype, splits, requests=((1, 300), (1, 5)), pattern="ramp")
+
+
+def test_result_is_rounded_once(rig, dtype, splits):
+    check(rig, dtype, splits, requests=((1, 512), (1, 8)), pattern="mean")
+
+
+def test_whole_range_of_the_type(rig, dtype, splits):
+    check(rig, dtype, splits, requests=((1, 200),), pattern="extremes")
+
+
+def test_saturated_softcap(rig, dtype, splits):
+    check(rig, dtype, splits, requests=((1, 150),), pattern="saturated", softcap=30.0)
+
+
+def test_sum_of_many_like_values(rig, dtype, splits):
+    check(rig, dtype, splits, requests=((1, 16384),), pattern="offset")

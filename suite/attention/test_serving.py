@@ -1,0 +1,78 @@
+"""Memory layouts and serving conditions, with the smallest inputs of publicly reported faults."""
+
+import pytest
+
+from infercts.protocol import Condition
+from suite.attention.case import AttentionCase as Case
+from suite.attention.step import check_attention
+from suite.drawing import CONTIGUOUS, PLAIN
+from suite.naming import named
+
+pytestmark = pytest.mark.attention
+
+BASE = Case(requests=((1, 70), (1, 33), (1, 20)), heads=(4, 2), pattern="noise")
+each_path = named("splits", {"one-pass": 1, "split": 2})
+
+
+@named("odd", {"aligned": (), "odd-strides": (Condition.ODD_STRIDES,)})
+@pytest.mark.parametrize("pool", ["fused", "interleaved", "separate"])
+def test_pool_layout(rig, pool, odd):
+    """Interleaved pages: https://github.com/ROCm/aiter/pull/3498"""
+    check_attention(rig, BASE.but(pool=pool, also=odd, splits=2))
+
+
+@each_path
+def test_odd_strides_of_the_small_tensors(rig, splits):
+    check_attention(rig, BASE.but(sinks=True, also=(Condition.ODD_STRIDES,), splits=splits))
+
+
+@named(
+    "case",
+    {
+        "decode": BASE,
+        "verify": BASE.but(requests=((4, 70), (4, 33))),
+        "prefill": BASE.but(requests=((64, 64),)),
+    },
+)
+@named("off", {"plain": PLAIN, "contiguous": CONTIGUOUS})
+def test_fast_paths_for_plain_input(rig, case, off):
+    check_attention(rig, case.but(off=off))
+
+
+@each_path
+@pytest.mark.parametrize("far", ["q", "out"])
+def test_rows_at_huge_offsets(rig, far, splits):
+    """Without padding, so that the farthest rows are real."""
+    case = BASE.but(requests=((1, 20),) * 9, heads=(2, 1), off=(Condition.PADDING,))
+    check_attention(rig, case.but(far=far, splits=splits))
+
+
+def test_page_numbers_past_16_bits(rig):
+    """https://github.com/ROCm/aiter/issues/3062"""
+    check_attention(rig, BASE.but(heads=(4, 1), first_page=2**16 - 4, splits=1))
+
+
+@each_path
+def test_one_key_in_a_poisoned_page(rig, splits):
+    """Zero times NaN: https://github.com/vllm-project/vllm/pull/47305
+
+    A split with no keys: https://github.com/ROCm/aiter/pull/3641
+    """
+    check_attention(rig, BASE.but(requests=((1, 1),), splits=splits))
+
+
+@pytest.mark.parametrize("tokens", [8, 16])
+def test_more_splits_than_tiles(rig, tokens):
+    """Partial results that were never written: https://github.com/ROCm/aiter/pull/3069"""
+    check_attention(rig, BASE.but(requests=((tokens, 70),), heads=(2, 1), splits=16))
+
+
+def test_more_tokens_than_requests(rig):
+    """Scratch sized by requests: https://github.com/vllm-project/vllm/pull/52879"""
+    case = BASE.but(requests=((2, 20),) * 33, heads=(1, 1), splits=2)
+    check_attention(rig, case.but(off=(Condition.EMPTY_REQUESTS, Condition.PADDING)))
+
+
+@named("requests", {"decode": ((1, 200), (1, 3)), "mixed": ((1, 150), (18, 30), (2, 2))})
+def test_after_another_step_on_the_same_buffers(rig, requests):
+    check_attention(rig, BASE.but(requests=requests, heads=(2, 1), also=(Condition.REUSE,)))

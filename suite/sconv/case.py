@@ -1,0 +1,66 @@
+"""What describes a convolution case, and how one is drawn."""
+
+from typing import Literal
+
+from suite.drawing import DTYPES, ServingCase, draw_serving, inside, outside
+
+_MOST_INTERPRETED_TILES = 60
+WIDTHS = (32, 1, 8, 24, 100, 128)
+PAGE_SIZES = (4, 5, 8, 16)
+
+
+class SconvCase(ServingCase, frozen=True, kw_only=True):
+    requests: tuple[tuple[int, int], ...]  # (new tokens, tokens with those included)
+    heads: int = 2
+    taps: int = 4
+    stream: int = 1  # which of the four that share the state
+    gain: float = 1.0  # of the weights
+    # None leaves these five to the backend's scope.
+    width: int | None = None
+    dtype: str | None = None
+    page_size: int | None = None
+    silu: bool | None = None
+    residual: bool | None = None
+    far: Literal["state", "x", "out"] = "state"  # what reaches huge offsets
+    first_page: int = 0
+
+    @property
+    def is_large(self):
+        tiles = sum(new for new, _ in self.requests) / 8 * -(-self.heads * self.width // 256)
+        return tiles > _MOST_INTERPRETED_TILES
+
+    def settled(self, scope):
+        """With each open choice made inside the scope."""
+        page_sizes = inside(PAGE_SIZES, scope.page_sizes)
+        roomy = [size for size in page_sizes if size >= self.taps]
+        return self.but(
+            width=self.width or inside(WIDTHS, scope.head_sizes)[0],
+            dtype=self.dtype or inside(DTYPES, scope.dtypes)[0],
+            page_size=self.page_size or (roomy or [self.taps])[0],
+            silu="silu" not in scope.without if self.silu is None else self.silu,
+            residual="residual" not in scope.without if self.residual is None else self.residual,
+        )
+
+    def outside(self, scope):
+        features = ["silu"] * self.silu + ["residual"] * self.residual
+        features += [condition.value for condition in self.also]
+        sizes = {"head_sizes": self.width, "page_sizes": self.page_size}
+        return outside(scope, features, dtypes=self.dtype, **sizes)
+
+
+def draw_case(choose, scope):
+    """`choose` picks from a list, whose simplest option comes first."""
+    page_size = choose(inside(PAGE_SIZES, scope.page_sizes))
+    new_tokens = [choose([1, 2, 3, 4, 7, 8, 9, 21]) for _ in range(choose([1, 2, 3, 5]))]
+    return SconvCase(
+        requests=tuple((new, new + choose([0, 1, 2, 3, 4, 7, 16, 101])) for new in new_tokens),
+        heads=choose([1, 2, 3]),
+        taps=choose([taps for taps in (4, 1, 2, 3, 5, 8) if taps <= page_size]),
+        stream=choose(range(4)),
+        width=choose(inside(WIDTHS, scope.head_sizes)),
+        dtype=choose(inside(DTYPES, scope.dtypes)),
+        page_size=page_size,
+        silu="silu" not in scope.without and choose([False, True]),
+        residual="residual" not in scope.without and choose([False, True]),
+        **draw_serving(choose, scope),
+    )

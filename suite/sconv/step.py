@@ -1,0 +1,154 @@
+"""Lays a convolution out as one engine step, and puts the backend on trial with it."""
+
+from functools import cache
+
+import torch
+
+from infercts import SconvBatch, SconvStream
+from infercts.harness.checks import Mismatch, assert_identical, assert_within
+from infercts.harness.memory import Layout
+from infercts.protocol import Condition
+from reference.sconv import convolution, sequence_metadata
+from suite.batching import assign_pages, locate_positions, padding_rows, seat_requests, starts_of
+from suite.drawing import Draws
+
+_OTHER_WIDTHS = (16, 32, 48)
+
+
+def check_sconv(rig, case):
+    scope = rig.scope("sconv")
+    case = case.settled(scope)
+    rig.require_in_scope(case.outside(scope))
+    problem = cache(lambda: Problem(case, rig.seed + case.seed))
+
+    def attempt(stage):
+        step = Step(stage, problem(), rig.backend)
+        return stage.run(step.launch, step.check, earlier=step.earlier)
+
+    rig.trial(case, attempt, case.conditions, large=case.is_large)
+
+
+class Problem:
+    """A case's numbers and its right answer, which no serving condition changes."""
+
+    def __init__(self, case, seed):
+        self.case, self.seed, self.dtype = case, seed, getattr(torch, case.dtype)
+        draws, channels = Draws(seed), case.heads * case.width
+        self.weight = (draws.normal(channels, case.taps) * case.gain).to(self.dtype)
+        # Each request from its oldest tap on: the zeros that the oracle puts before it reach no
+        # new token, unless that is really position 0.
+        self.spans = [range(max(0, end - new - case.taps + 1), end) for new, end in case.requests]
+        self.inputs = [draws.normal(len(span), channels).to(self.dtype) for span in self.spans]
+        self.stream = SconvStream(
+            offset=sum(_OTHER_WIDTHS[: case.stream]),
+            width=case.width,
+            activation="silu" if case.silu else None,
+            residual=case.residual,
+        )
+        self.columns = sum(_OTHER_WIDTHS) + case.width
+        self.answers = [
+            convolution(x.double(), self.weight.double(), self.dtype, case.silu, case.residual)
+            for x in self.inputs
+        ]
+
+    def new_rows(self, per_request):
+        pairs = zip(per_request, self.case.requests, strict=True)
+        return [rows[len(rows) - new :] for rows, (new, _) in pairs]
+
+    def own_columns(self, state):
+        """As [pages, page size, H, width]."""
+        return state.transpose(1, 2).narrow(3, self.stream.offset, self.stream.width)
+
+
+def place_state(stage, case, state):
+    """The state on the device, and its first page. Its last stride is always 1."""
+    far = case.far == "state" and Condition.HUGE_OFFSETS in stage and not case.first_page
+    if Condition.STRIDED_CACHE in stage:
+        layout = Layout(padded=True, far=far, first_row=case.first_page)
+    else:
+        layout = Layout(first_row=stage.first_page(state[0].nbytes) if far else case.first_page)
+    return stage.place("state", state, layout, writable=True), layout.first_row
+
+
+def output_of(stage, returned):
+    """An operation that must allocate its output returns it."""
+    if not isinstance(returned, torch.Tensor):
+        return stage.read("out")
+    if returned.dtype != stage.read("out").dtype:
+        raise Mismatch(f"sconv returned {returned.dtype}, not {stage.read('out').dtype}")
+    return returned.cpu()
+
+
+class Step:
+    def __init__(self, stage, problem, backend):
+        self._stage, self._problem, self._backend = stage, problem, backend
+        case, draws = problem.case, Draws(problem.seed + 1)
+        seats = seat_requests(stage, len(case.requests))
+        spans = [range(0) if seat is None else problem.spans[seat] for seat in seats]
+        table, pages = assign_pages(stage, draws, spans, case.page_size)
+
+        before = stage.blank((pages, case.heads, case.page_size, problem.columns), problem.dtype)
+        if Condition.POISON not in stage:  # zeros would hide a stale history, and a stray store
+            before = draws.normal(*before.shape).to(problem.dtype)
+        self._state_after = before.clone()
+        slots, positions = [], []
+        for row, seat, span in zip(table, seats, spans, strict=True):
+            if seat is None:
+                continue
+            page, slot = locate_positions(row, span, case.page_size)
+            rows = problem.inputs[seat].unflatten(1, (case.heads, -1))
+            old = len(span) - case.requests[seat][0]
+            problem.own_columns(before)[page[:old], slot[:old]] = rows[:old]
+            problem.own_columns(self._state_after)[page, slot] = rows
+            slots.append((page * case.page_size + slot)[old:])
+            positions.append(torch.arange(span.start + old, span.stop))
+        self.state, first_page = place_state(stage, case, before)
+
+        # A padding row's x comes back through the residual. Without one it may be anything.
+        shape = padding_rows(stage, draws), case.heads * case.width
+        finite = draws.normal(*shape).to(problem.dtype)
+        self._padding = finite if case.residual else stage.blank(shape, problem.dtype)
+        x = torch.cat([*problem.new_rows(problem.inputs), self._padding])
+        self.x = stage.input("x", x, far=case.far == "x")
+        self.out = stage.output("out", x.shape, problem.dtype, far=case.far == "out")
+        self.weight = stage.input("weight", problem.weight)
+
+        starts = starts_of([0 if seat is None else case.requests[seat][0] for seat in seats])
+        seq_idx, query_start = sequence_metadata(starts, len(x))
+        idle = torch.arange(len(self._padding))
+        slots = [slot + first_page * case.page_size for slot in slots]
+        self.batch = SconvBatch(
+            positions=stage.input("positions", torch.cat([*positions, 3 * idle])),  # stale ones
+            block_table=stage.input("block_table", table + first_page),
+            slot_mapping=stage.input("slot_mapping", torch.cat([*slots, -1 - idle // 2])),
+            seq_idx=stage.input("seq_idx", seq_idx),
+            query_start=stage.input("query_start", query_start),
+        )
+        self.earlier = {"slot_mapping": torch.full((len(x),), -1)}  # as engines capture
+
+    def launch(self, _):
+        arguments = self.x, self.weight, self.state, self.out, self.batch, self._problem.stream
+        return self._backend.sconv(*arguments)
+
+    def check(self, returned):
+        problem = self._problem
+        wants, bounds = (problem.new_rows([a[part] for a in problem.answers]) for part in (0, 1))
+        zeros = torch.zeros(self._padding.shape, dtype=torch.float64)
+        want = torch.cat([*wants, self._padding.double() if problem.case.residual else zeros])
+        got, bound = output_of(self._stage, returned), torch.cat([*bounds, zeros])
+        share = assert_within("out", got, want, bound, self._locate_row)
+        assert_identical("state", self._stage.read("state"), self._state_after, self._locate_slot)
+        return share
+
+    def _locate_row(self, index):
+        row, channel = index
+        for request, (new, end) in enumerate(self._problem.case.requests):
+            if row < new:
+                return f"request {request}, position {end - new + row}, channel {channel}"
+            row -= new
+        return f"a padding row, channel {channel}"
+
+    def _locate_slot(self, index):
+        stream = self._problem.stream
+        own = stream.offset <= index[3] < stream.offset + stream.width
+        return f"page, head, slot, column; {'this' if own else 'another'} stream's column"

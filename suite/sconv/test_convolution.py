@@ -1,0 +1,102 @@
+"""The causal convolution over paged state: its output, and every element of the state."""
+
+import random
+from functools import partial
+
+import pytest
+
+from infercts.harness.explore import explore
+from infercts.protocol import Condition
+from suite.drawing import CONTIGUOUS, DTYPES, PLAIN
+from suite.naming import named
+from suite.sconv.case import SconvCase as Case
+from suite.sconv.case import draw_case
+from suite.sconv.step import check_sconv
+
+pytestmark = pytest.mark.sconv
+
+MIXED = Case(requests=((1, 9), (11, 11), (2, 3), (6, 23)))
+
+
+@named(
+    "requests",
+    {
+        "no-tokens": ((0, 0),),
+        "one-token": ((1, 1),),
+        "decode": ((1, 40), (1, 7), (1, 8), (1, 9)),
+        "verify": ((3, 20), (3, 6), (3, 11)),
+        "prefill": ((37, 37),),
+        "resumed-prefill": ((18, 51),),
+        "contexts-shorter-than-the-taps": ((1, 1), (1, 2), (1, 3), (2, 2), (2, 3)),
+        "taps-across-a-page": ((1, 16), (1, 17), (1, 18), (1, 19), (2, 17)),
+        "taps-toward-the-previous-request": ((5, 5), (2, 12), (1, 1), (4, 4)),
+        "300-requests": tuple((1, 1 + n * 7 % 31) for n in range(300)),
+        "late-positions": ((1, 2**16 + 1), (5, 2**17 + 2), (1, 2**20)),
+        "long-prefill": ((8192, 8192), (517, 1000)),
+    },
+)
+def test_batch(rig, requests):
+    check_sconv(rig, Case(requests=requests))
+
+
+def test_no_rows_at_all(rig):
+    check_sconv(rig, Case(requests=((0, 0),), off=(Condition.PADDING,)))
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+@named("residual", {"bare": False, "residual": True})
+@named("silu", {"linear": False, "silu": True})
+def test_activation_then_residual_then_one_rounding(rig, silu, residual, dtype):
+    check_sconv(rig, MIXED.but(silu=silu, residual=residual, dtype=dtype))
+
+
+def test_silu_where_exp_overflows(rig):
+    check_sconv(rig, MIXED.but(silu=True, residual=False, gain=100.0))
+
+
+@pytest.mark.parametrize("stream", range(4))
+def test_other_streams_stay_intact(rig, stream):
+    check_sconv(rig, MIXED.but(stream=stream, off=(Condition.POISON,)))
+
+
+@pytest.mark.parametrize(("taps", "page_size"), [(1, 4), (2, 2), (3, 3), (4, 7), (4, 16), (8, 8)])
+def test_taps_and_page_size(rig, taps, page_size):
+    check_sconv(rig, MIXED.but(taps=taps, page_size=page_size))
+
+
+@pytest.mark.parametrize(("heads", "width"), [(1, 1), (3, 7), (5, 72), (1, 300), (8, 512)])
+def test_heads_and_width(rig, heads, width):
+    check_sconv(rig, MIXED.but(heads=heads, width=width))
+
+
+def test_model_shape(rig):
+    check_sconv(rig, Case(requests=((600, 600), *((1, 50),) * 64), heads=8, width=512))
+
+
+@named(
+    "case",
+    {
+        "plain": MIXED.but(off=PLAIN),
+        "contiguous": MIXED.but(off=CONTIGUOUS),
+        "odd-strides": MIXED.but(also=(Condition.ODD_STRIDES,)),
+        "reuse": MIXED.but(also=(Condition.REUSE,)),
+        "page-numbers-past-16-bits": MIXED.but(first_page=2**16 - 4),
+    },
+)
+def test_serving(rig, case):
+    check_sconv(rig, case)
+
+
+@pytest.mark.parametrize("far", ["x", "out"])
+def test_rows_at_huge_offsets(rig, far):
+    """Token index times row pitch: https://github.com/sgl-project/sglang/pull/33665"""
+    check_sconv(rig, MIXED.but(far=far, off=(Condition.PADDING,)))
+
+
+@pytest.mark.parametrize("draw", range(24))
+def test_seeded(rig, draw):
+    check_sconv(rig, draw_case(random.Random(rig.seed).choice, rig.scope("sconv")))
+
+
+def test_any_step_matches_the_oracle(rig):
+    explore(rig, Case, partial(draw_case, scope=rig.scope("sconv")), partial(check_sconv, rig))
