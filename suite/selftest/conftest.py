@@ -1,0 +1,57 @@
+import dataclasses
+import os
+import subprocess
+import sys
+
+import pytest
+
+from infercts.backends import load_backend
+from infercts.protocol import Condition
+from infercts.targets.detect import installed_driver
+
+
+@pytest.fixture
+def rig_with(rig):
+    """The rig, around another backend than the run's."""
+
+    def swap(backend):
+        loaded = load_backend(backend)
+        # Plain torch waits for the device, so no graph can hold it.
+        without = frozenset() if backend == "builtin" else frozenset({Condition.GRAPH})
+        changes = {"backend": loaded, "triton_operations": set(), "without": without}
+        rig.run, rig.backend = dataclasses.replace(rig.run, **changes), loaded.implementation
+        return rig
+
+    return swap
+
+
+@pytest.fixture
+def shell(tmp_path, pytestconfig):
+    """Runs `python -m ...` on the CPU, as a user would, in an empty folder unless told."""
+
+    def run(*command, cwd=tmp_path, **variables):
+        environment = {k: v for k, v in os.environ.items() if not k.startswith("PYTEST_")}
+        environment.pop("TRITON_INTERPRET", None)
+        if installed_driver():
+            environment["TRITON_INTERPRET"] = "1"
+        roots = pytestconfig.rootpath, pytestconfig.rootpath / "src"
+        environment["PYTHONPATH"] = os.pathsep.join([*map(str, roots), *sys.path])
+        return subprocess.run(
+            [sys.executable, "-m", *map(str, command)],
+            cwd=cwd,
+            env=environment | variables,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+            text=True,
+            timeout=600,
+            check=False,
+        )
+
+    return run
+
+
+@pytest.fixture
+def kernels():
+    from suite.selftest import interpreted  # a qualification of other backends needs no Triton
+
+    return interpreted

@@ -1,0 +1,65 @@
+"""Naming a backend, and declaring its scope."""
+
+import sys
+from importlib.metadata import EntryPoint
+
+import pytest
+
+from infercts import Scope, backends
+from infercts.backends import load_backend
+from infercts.errors import InputError
+
+pytestmark = pytest.mark.selftest
+
+
+@pytest.fixture
+def load_source(tmp_path, monkeypatch):
+    monkeypatch.setattr("sys.path", [*sys.path])
+
+    def load(source, attribute=""):
+        path = tmp_path / f"{tmp_path.name}.py"
+        path.write_text(source)
+        return load_backend(f"{path}{attribute}")
+
+    return load
+
+
+def test_entry_point_comes_after_built_in_names(monkeypatch):
+    value = "suite.selftest.faulty_backends:Narrow"
+    points = [EntryPoint(name, value, "infercts.backends") for name in ("acme", "builtin")]
+    monkeypatch.setattr(backends, "entry_points", lambda group: points)
+    assert list(load_backend("acme").scopes) == ["paged_attention"]
+    assert "sconv" in load_backend("builtin").scopes
+
+
+def test_scope_may_be_a_plain_dict(load_source):
+    supports = "{'sconv': {'dtypes': ['bfloat16'], 'page_sizes': range(4, 6), 'without': {'silu'}}}"
+    loaded = load_source(f"sconv = print\nsupports = {supports}")
+    want = Scope(dtypes=("bfloat16",), page_sizes=(4, 5), without=("silu",))
+    assert loaded.scopes == {"sconv": want}
+
+
+@pytest.mark.parametrize(
+    ("source", "cause"),
+    [
+        ("x = 1", "has none of the operations"),
+        ("import absent_library", "does not load: .*absent_library"),
+        ("raise ModuleNotFoundError(name='triton')", "needs Triton"),
+        ("def broken(", "does not load: SyntaxError"),
+        ("sconv = print; supports = ['sconv']", "must map operation names"),
+        ("sconv = print; supports = {'conv': {}}", "unknown operation 'conv'"),
+        ("sconv = print; supports = {'sconv': {'without': ['sinks']}}", "unknown feature.*'sinks'"),
+        ("sconv = print; supports = {'sconv': {'dtypes': ['int8']}}", "int8"),
+        ("sconv = print; supports = {'sconv': {'dtypes': []}}", "empty dtypes"),
+        ("sconv = print; supports = {'sconv': {'heads': [1]}}", "unknown field `heads`"),
+    ],
+    ids=range(10),
+)
+def test_bad_backend_names_the_cause(load_source, source, cause):
+    with pytest.raises(InputError, match=cause):
+        load_source(source)
+
+
+def test_missing_attribute(load_source):
+    with pytest.raises(InputError, match="no attribute 'Mine'"):
+        load_source("", ":Mine")
