@@ -67,7 +67,7 @@ def call(operation, arguments, changes):
         (lambda: {"scale": float("nan")}, "scale must be a finite number"),
         (lambda: {"sinks": zeros(2)}, "sinks has query heads = 2"),
         (lambda: {"k_descale": zeros(2).float()}, "k_descale must be a tensor of one element"),
-        (lambda: {"step": Plan(65536, scratch(1))}, "scratch for 1 tokens"),
+        (lambda: {"step": Plan(scratch=scratch(1))}, "scratch for 1 tokens"),
         (lambda: {"step": 16}, "step must be None or come from plan_attention"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
@@ -141,26 +141,27 @@ def test_scratch_at_huge_offsets(rig_with):
     # Twice the usual distance, for elements that are twice as wide.
     pool = Buffer(torch.zeros(9, 4, 16, 32, dtype=torch.float64), Layout(far=True), rig.device, 0)
     far = dataclasses.replace(scratch(9), output=pool.tensor.view(torch.float32))
-    step.launch(Plan(65536, far))
+    step.launch(Plan(scratch=far))
     assert step.check(None) <= 1
 
 
 def test_rows_past_the_last_request_are_left_alone(builtin):
     out, cache = zeros(3, 4, 32) + 7, zeros(1, 16, 2, 32) + 1
     batch = AttentionBatch(ints(2) + torch.arange(2).to(ints(1)), ints(1) + 1, ints(1, 1), 1, 1)
-    for plan in None, Plan(65536, scratch(3)):
+    for plan in None, Plan(scratch=scratch(3)):
         builtin.paged_attention(zeros(3, 4, 32), cache, cache, out, batch, Scoring(1.0), plan)
         assert out.flatten(1).unique(dim=1).tolist() == [[1], [7], [7]]
 
 
-@pytest.mark.parametrize("target", ["sm120", "cdna3"])
-def test_widest_tiles_fit_the_smallest_targets(target):
+@pytest.mark.parametrize("target", ["sm120", "cdna4", "cdna3"])
+def test_widest_tiles_fit_targets_with_less_shared_memory_than_hopper(target):
     """The first shape is https://github.com/vllm-project/vllm/pull/54013's."""
     program = f"""
 from suite.platform.builds import *
 target = target_named({target!r})
 decodes = [
     DECODE.but(heads=(16, 1), head_size=(576, 512), fp8=True),
+    DECODE.but(heads=(16, 1), head_size=(576, 512)),
     DECODE.but(requests=((200, 200),), head_size=256, splits=1),
     DECODE.but(requests=((200, 200),), head_size=(192, 128), splits=1),
 ]

@@ -1,7 +1,5 @@
 """The project's own Triton kernels, as a backend."""
 
-from functools import partial
-
 from torch import Tensor
 
 from infercts.kernels.attention.launch import paged_attention
@@ -23,13 +21,11 @@ def plan_attention(
     """The segments that `planning` asks for, or else the segment policy's."""
     tokens, query_heads, k_size = q.shape
     kv_heads, v_size = v_cache.shape[2:]
+    if planning.splits == 1:
+        return Plan(planning.target)
     if planning.splits is not None:
-        plan = partial(Plan, planning.target.shared_memory_bytes)
-        if planning.splits == 1:
-            return plan()
-        return plan(
-            Scratch.allocate(planning.workspace, tokens, query_heads, planning.splits, v_size)
-        )
+        scratch = Scratch.allocate(planning.workspace, tokens, query_heads, planning.splits, v_size)
+        return Plan(planning.target, scratch)
     requests = len(batch.seq_lens)
     planner = SegmentPlanner(
         planning.target,

@@ -6,7 +6,7 @@ from infercts.kernels.arguments import ceil_div, power_of_two_above, require_run
 from infercts.kernels.attention.attend_kernel import attend
 from infercts.kernels.attention.merge_kernel import merge
 from infercts.kernels.attention.plan import Plan, Scratch
-from infercts.kernels.attention.tiles import PORTABLE_SHARED_BYTES, choose_tiles
+from infercts.kernels.attention.tiles import choose_tiles
 from infercts.kernels.attention.validate import validate
 from infercts.protocol import AttentionBatch, Scoring
 
@@ -30,7 +30,7 @@ def paged_attention(
     """
     validate(q, k_cache, v_cache, out, batch, scoring, step)
     require_runnable(q)
-    plan = step or Plan(PORTABLE_SHARED_BYTES)
+    plan = step or Plan()
     tokens, query_heads, k_size = q.shape
     _, page_size, kv_heads, v_size = v_cache.shape
     requests, group = batch.seq_lens.shape[0], query_heads // kv_heads
@@ -38,7 +38,7 @@ def paged_attention(
         return
 
     request_rows = int(min(batch.max_query_len, tokens)) * group
-    tiles = choose_tiles(request_rows, k_size, v_size, plan.shared_memory_bytes)
+    tiles = choose_tiles(request_rows, k_size, v_size, plan.target)
     one_block_each = request_rows <= tiles.rows
     blocks = requests if one_block_each else tokens * group // tiles.rows + requests
     scratch, sinks = plan.scratch, scoring.sinks

@@ -57,7 +57,7 @@ class Scratch:
 class Plan:
     """How one step runs. The kernel takes any number of segments."""
 
-    shared_memory_bytes: int
+    target: Target | None = None  # None for tiles that fit every target
     scratch: Scratch | None = None  # None for one pass
 
 
@@ -85,7 +85,7 @@ class SegmentPlanner:
         require_count("query_heads", query_heads, least=kv_heads)
         require_count("max_requests", max_requests)
         require_count("drafts", drafts)
-        self._shared_bytes = target.shared_memory_bytes
+        self._target = target
         self._diffkv = k_size != v_size
         group = query_heads // kv_heads
         self._block_tokens = max(16, power_of_two_above(group)) // group
@@ -125,4 +125,4 @@ class SegmentPlanner:
             and max_query_len <= (1 if windowed else longest)
             and tokens <= scratch.rows
         )
-        return Plan(self._shared_bytes, scratch if split else None)
+        return Plan(self._target, scratch if split else None)
