@@ -22,7 +22,8 @@ class Problem:
         drawn = [pattern(case, draws, new, keys, self.scale) for new, keys in case.requests]
         self.q = [q.to(self.dtype) for q, _, _ in drawn]
         self.k, self.k_descale = self._store([k for _, k, _ in drawn], draws)
-        self.v, self.v_descale = self._store([v for _, _, v in drawn], draws)
+        v_gain = 5 if case.fp8 else 1  # so that one descale cannot stand in for the other
+        self.v, self.v_descale = self._store([v * v_gain for _, _, v in drawn], draws)
         self.sinks = self._draw_sinks(draws) if case.sinks else None
 
     def _store(self, tensors, draws):

@@ -58,6 +58,21 @@ def test_gqa_ratio(rig, heads):
     check_attention(rig, Case(requests=((1, 100), (3, 20)), heads=heads, splits=1))
 
 
+@named(
+    "case",
+    {
+        "32-to-8": Case(requests=((1, 130),), heads=(32, 8), splits=1),
+        "40-to-40": Case(requests=((1, 300), (2, 20)), heads=(40, 40), pattern="noise"),
+        "64-to-4-diffkv": Case(requests=((1, 3000),) * 2, heads=(64, 4), head_size=(192, 128)),
+        "64-to-8-window-sinks": Case(
+            requests=((1, 2000), (60, 200)), heads=(64, 8), head_size=64, window=128, sinks=True
+        ),
+    },
+)
+def test_head_counts_of_real_models(rig, case):
+    check_attention(rig, case)
+
+
 def test_more_query_heads_than_a_tile_has_rows(rig):
     check_attention(rig, Case(requests=((1, 70),), heads=(142, 1), pattern="census", splits=1))
 
@@ -86,7 +101,9 @@ def test_page_size(rig, page_size):
         "decode": Case(requests=((1, 700),), heads=(8, 1)),
         "verify": Case(requests=((4, 300), (4, 70)), heads=(8, 1)),
         "prefill": Case(requests=((150, 150), (1, 90), (40, 100)), heads=(4, 2)),
-        "300-requests": Case(requests=tuple((1, 1 + n * 37 % 211) for n in range(300))),
+        "1030-requests": Case(
+            requests=tuple((1, 1 + n * 37 % 101) for n in range(1030)), heads=(2, 1)
+        ),
         "many-mixed": Case(requests=tuple((1 + n**2 % 23, 30 + n * 7) for n in range(70))),
     },
 )

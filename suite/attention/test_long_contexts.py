@@ -13,7 +13,7 @@ each_pattern = pytest.mark.parametrize("pattern", ["needles", "census"])
 
 def test_all_64_segments_hold_keys(rig):
     """The one such case that the interpreter has time for."""
-    check_attention(rig, Case(requests=((1, 4090),), heads=(8, 1), pattern="census", splits=64))
+    check_attention(rig, Case(requests=((1, 8190),), heads=(8, 1), pattern="census", splits=64))
 
 
 @each_pattern
@@ -39,6 +39,10 @@ def test_32k_decode(rig, splits, pattern):
 )
 def test_long(rig, case, pattern):
     check_attention(rig, case.but(pattern=pattern))
+
+
+def test_prefill_of_4k_tokens(rig):
+    check_attention(rig, Case(requests=((4100, 4100),), heads=(1, 1)))
 
 
 def test_128k_decode(rig):

@@ -14,10 +14,10 @@ from infercts.targets.detect import installed_driver
 def rig_with(rig):
     """The rig, around another backend than the run's."""
 
-    def swap(backend):
+    def swap(backend, graph=False):
         loaded = load_backend(backend)
         # Plain torch waits for the device, so no graph can hold it.
-        without = frozenset() if backend == "builtin" else frozenset({Condition.GRAPH})
+        without = frozenset() if graph else frozenset({Condition.GRAPH})
         changes = {"backend": loaded, "triton_operations": set(), "without": without}
         rig.run, rig.backend = dataclasses.replace(rig.run, **changes), loaded.implementation
         return rig

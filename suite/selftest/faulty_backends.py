@@ -1,11 +1,13 @@
 """Wrong and unusual backends, each a small change to the right one."""
 
+import dataclasses
 import os
 import signal
 
 import torch
 
 from infercts import Scope, Unsupported
+from infercts.backends import load_backend
 from suite.selftest.torch_backend import Right
 
 
@@ -107,8 +109,19 @@ class RemembersLengths(Right):
             self.batch, self.lengths = batch, batch.seq_lens.clone()
 
     def paged_attention(self, q, k_cache, v_cache, out, batch, scoring, step):
-        stale = type(batch)(**{**vars(batch), "seq_lens": self.lengths})
+        stale = dataclasses.replace(batch, seq_lens=self.lengths)
         super().paged_attention(q, k_cache, v_cache, out, stale, scoring, step)
+
+
+class PlansLengthsIntoTheGraph:
+    """The builtin kernel on a fresh copy of the lengths, which a replay never sees change."""
+
+    def plan_attention(self, q, k_cache, v_cache, batch, scoring, planning):
+        return dataclasses.replace(batch, seq_lens=batch.seq_lens.clone())
+
+    def paged_attention(self, q, k_cache, v_cache, out, batch, scoring, step):
+        builtin = load_backend("builtin").implementation
+        builtin.paged_attention(q, k_cache, v_cache, out, step, scoring, None)
 
 
 class StoresPaddingRows(Right):

@@ -126,6 +126,14 @@ def test_bad_usage_gets_one_message(shell, arguments, cause):
     assert "Traceback" not in finished.stdout
 
 
+def test_backend_in_the_manual_passes(qualify, tmp_path, pytestconfig):
+    manual = (pytestconfig.rootpath / "docs" / "backends.md").read_text()
+    (tmp_path / "my_kernels.py").write_text(manual.split("```")[1].removeprefix("python"))
+    finished, result = qualify("--backend", "my_kernels", "--", *IN_PROCESS)
+    assert (finished.returncode, result["verdict"]) == (0, "rehearsal")
+    assert list(result["scopes"]) == ["sconv_seq_metadata"]
+
+
 def test_start_up_imports_neither_torch_nor_triton(shell):
     finished = shell("infercts", "--help", PYTHONPROFILEIMPORTTIME="1")
     imported = {line.rpartition("|")[2].strip() for line in finished.stdout.splitlines()}

@@ -60,6 +60,19 @@ def test_fault_is_caught_and_the_right_kernel_is_not(rig_with, fault):
         case(rig_with(f"suite.selftest.faulty_backends:{fault}"))
 
 
+@pytest.mark.silicon
+@pytest.mark.parametrize(
+    ("backend", "symptom"),
+    [
+        ("faulty_backends:PlansLengthsIntoTheGraph", "out of bounds"),
+        ("torch_backend:Right", "synchronizing"),
+    ],
+)
+def test_step_that_no_graph_can_replay_is_caught(rig_with, backend, symptom):
+    with pytest.raises(CaseFailure, match=rf"(?s){symptom}.*condition graph;"):
+        base(rig_with(f"suite.selftest.{backend}", graph=True))
+
+
 def test_a_flat_tolerance_on_noise_misses_a_lost_split():
     """The reason for needles."""
     draws, lost = Draws(0), torch.arange(32768) // 2048 == 9

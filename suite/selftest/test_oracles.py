@@ -64,4 +64,4 @@ def test_inputs_are_the_same_on_every_machine():
         problem = Problem(draw_case(random.Random(seed).choice, Scope()), seed, "e4m3fn")
         for tensor in *problem.q, *problem.k, *problem.v:
             digest.update(tensor.view(torch.uint8).numpy().tobytes())
-    assert digest.hexdigest()[:16] == "5110664e83b43daa"
+    assert digest.hexdigest()[:16] == "89c8e2fcc3f1b960"

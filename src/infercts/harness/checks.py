@@ -42,11 +42,12 @@ def assert_within(
     share = torch.where(error == 0, 0, error / bound).nan_to_num(nan=torch.inf, posinf=torch.inf)
     worst = _coordinates(share)
     if share[worst] > 1:
+        excess = f" ({float(share[worst]):.3g} times over)" if share[worst].isfinite() else ""
         raise Mismatch(
             f"{int((share > 1).sum())} of {share.numel()} elements are out of bounds. The worst is "
             f"{_element(name, worst, locate)}:\n"
             f"  got {float(got[worst]):.8g}, expected {float(want[worst]):.8g}, "
-            f"bound {float(bound[worst]):.3g} ({float(share[worst]):.3g} times over)"
+            f"bound {float(bound[worst]):.3g}{excess}"
         )
     return float(share[worst])
 

@@ -76,6 +76,8 @@ def pytest_configure(config: pytest.Config) -> None:
     if worker := getattr(config, "workerinput", None):
         torch.set_num_threads(max(1, cores() // worker["workercount"]))
     else:
+        # A bad -m or -k is refused here. In an xdist worker it would be an internal error.
+        config.pluginmanager.get_plugin("mark").pytest_collection_modifyitems([], config)  # type: ignore[union-attr]
         config.pluginmanager.register(Recorder(config), "infercts-recorder")
 
 

@@ -111,7 +111,8 @@ class Stage:
         # A wait for the device inside a capture spoils the process, so look for one first.
         with _host_waits_forbidden():
             launch(step)
-        with torch.cuda.graph(graph):
+        with warnings.catch_warnings(), torch.cuda.graph(graph):
+            warnings.filterwarnings("ignore", "The CUDA Graph is empty")  # a step with no tokens
             returned = launch(step)
         self._restore()
         plan()
