@@ -31,6 +31,10 @@ def compute(a, b, result, OPERATION: tl.constexpr):
         value = tl.fma(x, y, x)
     elif OPERATION == "cumsum":
         value = tl.cumsum(x, 0)
+    elif OPERATION == "cumprod":
+        value = tl.cumprod(tl.where(x < 0, -2.0, 0.5).to(x.dtype), 0)
+    elif OPERATION == "argmax":
+        value = tl.argmax(y, 0) + tl.zeros([64], tl.int32)
     elif OPERATION == "max":
         value = tl.max(x, 0) + tl.zeros([64], tl.float32)
     else:

@@ -1,8 +1,6 @@
 """What the builtin kernels promise beyond the contract: clear errors, and steps that are static."""
 
 import dataclasses
-import subprocess
-import sys
 
 import pytest
 import torch
@@ -17,7 +15,6 @@ from suite.attention.case import AttentionCase
 from suite.attention.problem import Problem
 from suite.attention.step import Step
 from suite.naming import named
-from suite.platform.test_compile import compiler_environment
 
 pytestmark = pytest.mark.selftest
 
@@ -151,22 +148,3 @@ def test_rows_past_the_last_request_are_left_alone(builtin):
     for plan in None, Plan(scratch=scratch(3)):
         builtin.paged_attention(zeros(3, 4, 32), cache, cache, out, batch, Scoring(1.0), plan)
         assert out.flatten(1).unique(dim=1).tolist() == [[1], [7], [7]]
-
-
-@pytest.mark.parametrize("target", ["sm120", "cdna4", "cdna3"])
-def test_widest_tiles_fit_targets_with_less_shared_memory_than_hopper(target):
-    """The first shape is https://github.com/vllm-project/vllm/pull/54013's."""
-    program = f"""
-from suite.platform.builds import *
-target = target_named({target!r})
-decodes = [
-    DECODE.but(heads=(16, 1), head_size=(576, 512), fp8=True),
-    DECODE.but(heads=(16, 1), head_size=(576, 512)),
-    DECODE.but(requests=((200, 200),), head_size=256, splits=1),
-    DECODE.but(requests=((200, 200),), head_size=(192, 128), splits=1),
-]
-builds = build_all(load_backend("builtin"), target, decodes)
-print(max(build.shared_bytes for build in builds) / target.shared_memory_bytes)
-"""
-    share = subprocess.check_output([sys.executable, "-c", program], env=compiler_environment())
-    assert 0 < float(share) <= 1

@@ -87,6 +87,8 @@ def test_integers_become_bf16(kernels):
         ("constant", lambda x, y: x * 1.5),
         ("fma", lambda x, y: x * y + x),
         ("cumsum", lambda x, y: x.cumsum(0)),
+        ("cumprod", lambda x, y: torch.where(x < 0, -2.0, 0.5).cumprod(0)),
+        ("argmax", lambda x, y: y.argmax().expand(64)),
         ("max", lambda x, y: x.max().expand(64)),
         ("sum", lambda x, y: x.sum().expand(64)),
     ],

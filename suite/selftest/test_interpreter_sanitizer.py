@@ -55,3 +55,12 @@ def test_each_program_runs_once_out_of_order(kernels, programs):
     tickets = torch.zeros(programs, dtype=torch.int32)
     kernels.take_tickets[(programs,)](torch.zeros(1, dtype=torch.int32), tickets)
     assert sorted(tickets.tolist()) == list(range(programs)) != tickets.tolist()
+
+
+def test_autotuned_kernel_runs_once_with_its_first_config(kernels):
+    import triton
+
+    configs = [triton.Config({"ACCESS": access}) for access in ("atomic", "load")]
+    counter = torch.zeros(1, dtype=torch.int32)
+    triton.autotune(configs, key=[])(kernels.touch)[(1,)](counter, 0, 1)
+    assert counter.item() == 1

@@ -6,6 +6,7 @@ from types import SimpleNamespace
 from typing import Any
 from unittest.mock import patch
 
+from infercts.harness.autotuning import first_config_that
 from infercts.harness.machine import has_triton
 from infercts.targets import Target
 
@@ -39,7 +40,7 @@ def compiling_for(target: Target) -> Iterator[list[Any]]:
     Give each target a process of its own: Triton keeps state from one architecture to the next.
     """
     from triton.backends.compiler import GPUTarget
-    from triton.runtime import JITFunction, driver
+    from triton.runtime import Autotuner, JITFunction, driver
 
     if target.is_amd:
         gpu = GPUTarget("hip", target.arch, target.warp_size)
@@ -53,8 +54,21 @@ def compiling_for(target: Target) -> Iterator[list[Any]]:
     kernels: list[Any] = []
     run = JITFunction.run
 
-    def build(self: Any, *args: Any, warmup: bool, **kwargs: Any) -> None:
+    def build(self: Any, *args: Any, warmup: bool, **kwargs: Any) -> Any:
         kernels.append(run(self, *args, warmup=True, **kwargs))
+        return kernels[-1]
 
-    with patch.object(driver, "_active", absent_driver), patch.object(JITFunction, "run", build):
+    def fits(kernel: Any) -> bool:
+        return bool(kernel.metadata.shared <= target.shared_memory_bytes)
+
+    def build_tuned(self: Any, *args: Any, **kwargs: Any) -> None:
+        # On the card, the autotuner passes over configs that do not fit.
+        before = len(kernels)
+        kernels[before:] = [first_config_that(fits)(self, *args, **kwargs)]
+
+    with (
+        patch.object(driver, "_active", absent_driver),
+        patch.object(JITFunction, "run", build),
+        patch.object(Autotuner, "run", build_tuned),
+    ):
         yield kernels

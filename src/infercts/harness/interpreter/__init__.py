@@ -13,6 +13,7 @@ from types import ModuleType
 from typing import Any
 
 from infercts.errors import InputError
+from infercts.harness.autotuning import first_config_that
 
 
 @functools.cache
@@ -24,12 +25,13 @@ def install() -> None:
             "pytest plugin; set TRITON_INTERPRET=1"
         )
     os.environ["TRITON_INTERPRET"] = "1"
-    from triton.runtime import interpreter
+    from triton.runtime import Autotuner, interpreter
 
     from infercts.harness.interpreter import numerics, sanitizer
 
     numerics.install(interpreter)
     sanitizer.install(interpreter)
+    Autotuner.run = first_config_that(lambda _: True)
     _allow_runtime_ranges(interpreter)
     _drop_idle_work(interpreter)
     _hush_numpy(interpreter.GridExecutor)

@@ -77,6 +77,34 @@ def _in_fp32(operation: Callable[..., Any], typed_by: int) -> Callable[..., Any]
     return corrected
 
 
+def _retyped(tensor: Any, handle: Any) -> Any:
+    is_block = tensor.type.is_block()
+    return tl.tensor(
+        handle, tl.block_type(handle.dtype, tensor.shape) if is_block else handle.dtype
+    )
+
+
+def _reduced_in_fp32(reduction: Callable[..., Any]) -> Callable[..., Any]:
+    """The same for reductions and scans, which take tensors and may return indices too."""
+
+    def corrected(reducer: Any, tensor: Any, *args: Any, **kwargs: Any) -> Any:
+        if not _is_coded(tensor.handle):
+            return reduction(reducer, tensor, *args, **kwargs)
+
+        def narrowed(result: Any) -> Any:
+            if result.dtype != tl.float32:
+                return result
+            return _retyped(result, _encode(result.handle.data, tensor.dtype))
+
+        wide = _retyped(tensor, _decode(tensor.handle))
+        results = reduction(reducer, wide, *args, **kwargs)
+        if isinstance(results, list | tuple):
+            return tuple(map(narrowed, results))
+        return narrowed(results)
+
+    return corrected
+
+
 def install(interpreter: ModuleType) -> None:
     builder = interpreter.InterpreterBuilder
     builder.cast_impl = lambda _, source, target: _convert(source, target.scalar)
@@ -100,10 +128,7 @@ def install(interpreter: ModuleType) -> None:
     for name, typed_by in (*arithmetic, ("create_dot", 2)):
         setattr(builder, name, _in_fp32(getattr(builder, name), typed_by))
 
-    def reduce_sum(self: Any, tensor: Any) -> Any:
-        total = np.sum(_decode(tensor.handle).data, axis=self.axis, keepdims=self.keep_dims)
-        if _is_coded(tensor.handle):
-            total = _encode(total, tensor.dtype).data
-        return self.to_tensor(total, tensor.dtype)
-
-    interpreter.ReduceOps.sum = reduce_sum
+    reductions = ("ReduceOps", "sum"), ("ReduceOps", "min_max")
+    for owner, name in (*reductions, ("ScanOps", "cumsum"), ("ScanOps", "cumprod")):
+        reducer = getattr(interpreter, owner)
+        setattr(reducer, name, _reduced_in_fp32(getattr(reducer, name)))
