@@ -17,7 +17,7 @@ def load_source(tmp_path, monkeypatch):
     monkeypatch.setattr("sys.path", [*sys.path])
 
     def load(source, attribute=""):
-        path = tmp_path / f"{tmp_path.name}.py"
+        path = tmp_path / "reference.py"  # a name that is already imported
         path.write_text(source)
         return load_backend(f"{path}{attribute}")
 
@@ -45,6 +45,8 @@ def test_scope_may_be_a_plain_dict(load_source):
         ("x = 1", "has none of the operations"),
         ("import absent_library", "does not load: .*absent_library"),
         ("raise ModuleNotFoundError(name='triton')", "needs Triton"),
+        ("raise SystemExit(0)", "does not load: SystemExit"),
+        ("import pytest; pytest.importorskip('absent_library')", "does not load: Skipped"),
         ("def broken(", "does not load: SyntaxError"),
         ("sconv = print; supports = ['sconv']", "must map operation names"),
         ("sconv = print; supports = {'conv': {}}", "unknown operation 'conv'"),
@@ -53,7 +55,7 @@ def test_scope_may_be_a_plain_dict(load_source):
         ("sconv = print; supports = {'sconv': {'dtypes': []}}", "empty dtypes"),
         ("sconv = print; supports = {'sconv': {'heads': [1]}}", "unknown field `heads`"),
     ],
-    ids=range(10),
+    ids=range(12),
 )
 def test_bad_backend_names_the_cause(load_source, source, cause):
     with pytest.raises(InputError, match=cause):

@@ -1,11 +1,13 @@
 """Finds the implementation under test, and reads the scope that it declares."""
 
-import importlib
+import hashlib
+import importlib.util
 import sys
 from collections.abc import Mapping
 from dataclasses import dataclass
 from importlib.metadata import entry_points
 from pathlib import Path
+from types import ModuleType
 from typing import Any
 
 import msgspec
@@ -33,21 +35,21 @@ def load_backend(name: str) -> Backend:
     registered = {point.name: point.value for point in entry_points(group="infercts.backends")}
     known = registered | _BUILT_IN
     module, _, attribute = known.get(name, name).partition(":")
-    if module.endswith(".py"):
-        if not Path(module).is_file():
-            raise InputError(f"backend {name!r}: there is no file {module}")
-        folder, module = Path(module).resolve().parent, Path(module).stem
-    else:
-        folder = Path.cwd()
+    is_file = module.endswith(".py")
+    if is_file and not Path(module).is_file():
+        raise InputError(f"backend {name!r}: there is no file {module}")
+    folder = Path(module).resolve().parent if is_file else Path.cwd()
     if name not in known and str(folder) not in sys.path:
         sys.path.append(str(folder))
     try:
-        found: Any = importlib.import_module(module)
+        found: Any = _import_file(Path(module)) if is_file else importlib.import_module(module)
         for part in filter(None, attribute.split(".")):
             found = getattr(found, part)
         if isinstance(found, type):
             found = found()
-    except Exception as problem:
+    except KeyboardInterrupt:
+        raise
+    except BaseException as problem:  # sys.exit(0) and pytest.skip too, which would look green
         missing = problem.name if isinstance(problem, ModuleNotFoundError) else None
         if not module or (name not in known and f"{module}.".startswith(f"{missing}.")):
             choices = unknown("backend", name, known)
@@ -55,6 +57,17 @@ def load_backend(name: str) -> Backend:
         cause = _NO_TRITON if missing == "triton" else f"{type(problem).__name__}: {problem}"
         raise InputError(f"backend {name!r} does not load: {cause}") from problem
     return Backend(name, found, _read_scopes(name, found))
+
+
+def _import_file(path: Path) -> ModuleType:
+    """Under a name of its own: another module with the file's name must not be tested instead."""
+    name = f"infercts_backend_{hashlib.sha256(bytes(path.resolve())).hexdigest()[:12]}"
+    if name not in sys.modules:
+        spec = importlib.util.spec_from_file_location(name, path.resolve())
+        assert spec is not None and spec.loader is not None  # noqa: PT018
+        sys.modules[name] = importlib.util.module_from_spec(spec)
+        spec.loader.exec_module(sys.modules[name])
+    return sys.modules[name]
 
 
 def _read_scopes(name: str, implementation: Any) -> dict[str, Scope]:

@@ -6,6 +6,7 @@ from typing import Annotated
 
 import typer
 
+from infercts.cli.kit import BAD_USAGE
 from infercts.cli.qualify import qualify
 from infercts.errors import InputError
 
@@ -38,4 +39,4 @@ def main() -> None:
         app(prog_name="infercts")
     except InputError as problem:
         print(f"ERROR: {problem}", file=sys.stderr)
-        sys.exit(2)
+        sys.exit(BAD_USAGE)

@@ -9,6 +9,7 @@ from pathlib import Path
 
 import infercts
 
+BAD_USAGE = 2
 _PACKAGE = Path(infercts.__file__).parent
 # A wheel carries the suite inside the package; a checkout has it beside src/.
 KIT = _PACKAGE / "_kit" if (_PACKAGE / "_kit").is_dir() else _PACKAGE.parents[1]
@@ -25,4 +26,4 @@ def run_suite(arguments: Sequence[str]) -> int:
     with tempfile.TemporaryDirectory(prefix="infercts-") as scratch:
         os.environ["HYPOTHESIS_STORAGE_DIRECTORY"] = scratch
         status = pytest.main([*location, "-p", "no:cacheprovider", *arguments])
-    return 2 if status == pytest.ExitCode.USAGE_ERROR else int(status)
+    return BAD_USAGE if status == pytest.ExitCode.USAGE_ERROR else int(status)

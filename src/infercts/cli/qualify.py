@@ -6,7 +6,8 @@ from typing import Annotated
 import typer
 
 from infercts.backends import DEFAULT_BACKEND
-from infercts.cli.kit import run_suite
+from infercts.cli.kit import BAD_USAGE, run_suite
+from infercts.results.files import RESULT, prepare_folder, put_back
 from infercts.targets import target_named
 
 
@@ -42,4 +43,11 @@ def qualify(
         options.append("--require-device")
     options += [f"--backend={backend}", f"--seed={seed}", f"--result-dir={out.absolute()}"]
     # Workers even on one core, so that a segfault fails one case and not the run.
-    raise typer.Exit(run_suite([*options, "-n", "auto", "-q", *(pytest_args or [])]))
+    options += ["-p", "xdist", "-n", "auto", "-q"]
+    shelf = prepare_folder(out)
+    status = run_suite([*options, *(pytest_args or [])])
+    if shelf and (out / RESULT).exists():
+        print(f"The earlier result is in {shelf}")
+    elif shelf and status in (0, BAD_USAGE):  # only help, or an error, was shown
+        put_back(shelf)
+    raise typer.Exit(status)

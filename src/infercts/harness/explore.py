@@ -10,6 +10,7 @@ import msgspec
 from hypothesis import strategies
 
 from infercts.harness.rig import CaseFailure, Rig
+from infercts.results.records import Outcome
 
 Case = TypeVar("Case")
 Chooser = Callable[[Sequence[Any]], Any]  # picks one; shrinking moves toward the first
@@ -24,7 +25,7 @@ def explore(
         try:
             case = msgspec.json.decode(rig.run.example, type=kind)
         except msgspec.DecodeError as problem:
-            raise CaseFailure(f"--example is no {kind.__name__}: {problem}") from None
+            rig.skip(Outcome.NOT_RUN, f"--example is no {kind.__name__}: {problem}")
         rig.rerun_options = [_example_option(case)]
         check(case)
         return

@@ -7,8 +7,10 @@ from collections.abc import Generator
 from pathlib import Path
 from typing import Any
 
+import hypothesis
 import pytest
 import torch
+from hypothesis.errors import InvalidArgument
 
 from infercts.backends import DEFAULT_BACKEND
 from infercts.errors import InputError
@@ -64,10 +66,16 @@ def _run(config: pytest.Config) -> Run:
     return config.stash[RUN]
 
 
+@pytest.hookimpl(tryfirst=True)
 def pytest_configure(config: pytest.Config) -> None:
     if config.option.help or config.option.version:
         return
     run = _run(config)
+    if profile := getattr(config.option, "hypothesis_profile", None):
+        try:
+            hypothesis.settings.get_profile(profile)
+        except InvalidArgument as problem:
+            raise pytest.UsageError(f"--hypothesis-profile: {problem}") from None
     if taken := run.targets.keys() & {*_MARKERS, "skip", "skipif", "xfail", "parametrize"}:
         raise pytest.UsageError(f"a target file is named after the marker {taken.pop()!r}")
     lists = {name: f"must pass on {target.description}" for name, target in run.targets.items()}

@@ -8,12 +8,11 @@ from typing import Any
 import msgspec
 import pytest
 
-from infercts.errors import InputError
 from infercts.harness import summary
 from infercts.harness.diagnosis import names
 from infercts.harness.provenance import suite_identity
 from infercts.harness.run import RUN
-from infercts.results.files import prepare_folder, write_result
+from infercts.results.files import write_result
 from infercts.results.records import Case, Claim, Evidence, Outcome, Result, Verdict
 from infercts.results.verdict import EXIT_CODES, judged
 from infercts.targets import PORTABLE
@@ -43,12 +42,6 @@ class Recorder:
     def pytest_sessionstart(self) -> Generator[None]:
         # Not pytest_report_header, which -q hides.
         self._say(summary.opening(self._stack) + self._notices())
-        if folder := self._config.option.result_dir:
-            try:
-                if shelf := prepare_folder(folder):
-                    self._say([f"The earlier result has moved to {shelf}"])
-            except InputError as problem:
-                raise pytest.UsageError(str(problem)) from None
         return (yield)
 
     def _notices(self) -> list[str]:

@@ -17,7 +17,11 @@ from infercts.protocol import Condition, Scope, Unsupported
 from infercts.results.records import Evidence, Outcome
 
 Attempt = Callable[[Stage], float | None]
-_TOO_LARGE = "too large for Triton's interpreter"
+_REFUSALS = Unsupported, pytest.skip.Exception, pytest.xfail.Exception
+
+
+class _TooLarge(BaseException):
+    """Not an Exception, which a backend might catch."""
 
 
 class CaseFailure(AssertionError):
@@ -69,17 +73,19 @@ class Rig:
 
         def skip_if_interpreted() -> None:
             if large and on_cpu and operation in self.run.triton_operations:
-                pytest.skip(_TOO_LARGE)
+                raise _TooLarge
 
         def notice_launch() -> None:
             self.run.triton_operations.add(operation)
             skip_if_interpreted()
 
-        skip_if_interpreted()
         try:
+            skip_if_interpreted()
             with watching_launches(notice_launch):
                 share = self._attempt(attempt, conditions)
-        except Unsupported as refusal:
+        except _TooLarge:
+            self.skip(Outcome.SKIPPED, "too large for Triton's interpreter")
+        except _REFUSALS as refusal:
             self.skip(Outcome.UNSUPPORTED, f"{operation} refused input in its scope: {refusal}")
         except Exception as problem:
             what = str(problem) if isinstance(problem, Mismatch) else _describe(problem)
@@ -99,7 +105,7 @@ class Rig:
         def fails(under: Conditions) -> bool:
             try:
                 self._attempt(attempt, under)
-            except Unsupported:
+            except _REFUSALS:
                 return False
             except Exception:
                 return True

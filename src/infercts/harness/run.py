@@ -1,6 +1,8 @@
 """What one pytest session tests, and how it was asked for."""
 
+import json
 import os
+import re
 import shlex
 from dataclasses import dataclass, field
 
@@ -38,15 +40,18 @@ class Run:
     def from_options(cls, config: pytest.Config) -> "Run":
         option, targets, machine = config.option, all_targets(), this_machine()
         qualifying = option.qualify is not None
+        if qualifying and len(config.args) > 1:
+            del config.args[0]  # the whole suite, beside which the user's paths would not narrow
         whole_suite = _collects_whole_suite(config)
         if option.qualify:
             named: tuple[str, ...] = (target_named(option.qualify).name,)
         elif qualifying:
             named = (machine.card.target.name,) if machine.card else REHEARSED_BY_DEFAULT
         else:
-            marker = option.markexpr.strip()
-            named = (marker,) if marker in targets else ()
-        narrowed = option.keyword or option.deselect or option.case or not whole_suite
+            words = re.findall(r"(not\s+)?(\w+)", option.markexpr)
+            named = tuple(word for negated, word in words if word in targets and not negated)
+        bare = named == (option.markexpr.strip(),) and whole_suite
+        narrowed = not bare or option.keyword or option.deselect or option.case
         dry = option.collectonly or option.setuponly or option.setupplan
         return cls(
             config=config,
@@ -60,7 +65,7 @@ class Run:
             require_device=option.require_device,
             seed=option.seed,
             without=_conditions(option.without),
-            example=option.example,
+            example=_json_text(option.example),
         )
 
     @property
@@ -80,9 +85,9 @@ class Run:
         if not self.require_device:
             return None
         wanted = [self.targets[name] for name in self.named if name != PORTABLE]
-        if card and all(target.arch == card.target.arch for target in wanted):
+        if card and (not wanted or any(target.arch == card.target.arch for target in wanted)):
             return None
-        needed = " and ".join(f"{target.name} ({target.arch})" for target in wanted) or "a GPU"
+        needed = " or ".join(f"{target.name} ({target.arch})" for target in wanted) or "a GPU"
         present = f"{card.target.description} ({card.target.arch})" if card else "no GPU"
         return f"{needed} is required, and this run has {present}"
 
@@ -101,10 +106,11 @@ class Run:
             path, _, name = case_id.partition("::")
             here = self.config.invocation_params.dir
             case = f"{os.path.relpath(self.config.rootpath / path, here)}::{name}"
-            marker = ["-m", *self.named] if self.named else []
+            marker = ["-m", " or ".join(self.named)] if self.named else []
             return shlex.join(["pytest", case, *marker, *common, *options])
         if target := self.config.option.qualify:
             common += [f"--target={target}"] + ([] if self.require_device else ["--rehearse"])
+        common.append("--out=infercts-rerun")  # not over the result of the whole run
         return shlex.join(["infercts", "qualify", *common, "--", f"--case={case_id}", *options])
 
 
@@ -134,3 +140,11 @@ def _conditions(lists: list[str]) -> Conditions:
         if word not in known:
             raise InputError(unknown("serving condition", word, known))
     return frozenset(known[word] for word in words)
+
+
+def _json_text(example: str | None) -> str | None:
+    try:
+        json.loads("null" if example is None else example)
+    except ValueError as problem:
+        raise InputError(f"--example is not JSON: {problem}") from None
+    return example

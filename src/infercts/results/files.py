@@ -14,7 +14,10 @@ RESULT, JUNIT = "result.json", "junit.xml"
 
 
 def prepare_folder(folder: Path) -> Path | None:
-    """Make sure that a result can be written there. Returns where an earlier one has moved."""
+    """Make sure that a result can be written there. Returns where an earlier one has moved.
+
+    It moves at once, so that a run that is killed cannot leave it to be taken for its own.
+    """
     try:
         folder.mkdir(parents=True, exist_ok=True)
         tempfile.TemporaryFile(dir=folder).close()
@@ -29,6 +32,12 @@ def prepare_folder(folder: Path) -> Path | None:
     except OSError as problem:
         raise InputError(f"cannot write results to {folder}: {problem.strerror}") from None
     return shelf
+
+
+def put_back(shelf: Path) -> None:
+    for path in shelf.iterdir():
+        path.rename(shelf.parent / path.name)
+    shelf.rmdir()
 
 
 def write_result(result: Result, folder: Path) -> list[Path]:
