@@ -19,6 +19,8 @@ class AttentionCase(ServingCase, frozen=True, kw_only=True):
     dtype: str | None = None
     page_size: int | None = None
     fp8: bool = False
+    descales: tuple[float, float] | None = None  # None for those that fill fp8's range
+    scale: float | None = None
     window: int | None = None
     softcap: float | None = None
     sinks: bool = False
@@ -26,6 +28,7 @@ class AttentionCase(ServingCase, frozen=True, kw_only=True):
     pool: Literal["fused", "interleaved", "separate"] = "fused"
     far: Literal["cache", "q", "out"] = "cache"  # what reaches huge offsets
     first_page: int = 0
+    shared_prefix: int = 0  # tokens that all requests start with, and share the pages of
 
     @property
     def sizes(self):

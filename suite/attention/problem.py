@@ -17,22 +17,29 @@ class Problem:
         self.cache_dtype = getattr(torch, f"float8_{fp8_flavour}") if case.fp8 else self.dtype
         draws = Draws(seed)
         # Never the usual 1 / sqrt(Dk), which a kernel could assume.
-        self.scale = draws.python.choice([0.8, 1.15]) / math.sqrt(case.sizes[0])
+        self.scale = case.scale or draws.python.choice([0.8, 1.15]) / math.sqrt(case.sizes[0])
         pattern = PATTERNS[case.pattern]
         drawn = [pattern(case, draws, new, keys, self.scale) for new, keys in case.requests]
-        self.q = [q.to(self.dtype) for q, _, _ in drawn]
-        self.k, self.k_descale = self._store([k for _, k, _ in drawn], draws)
-        v_gain = 5 if case.fp8 else 1  # so that one descale cannot stand in for the other
-        self.v, self.v_descale = self._store([v * v_gain for _, _, v in drawn], draws)
+        qs, ks, vs = zip(*drawn, strict=True)
+        prefix = case.shared_prefix
+        for k, v in zip(ks[1:], vs[1:], strict=True):
+            k[:prefix], v[:prefix] = ks[0][:prefix], vs[0][:prefix]
+        if case.fp8:  # so that one descale cannot stand in for the other
+            vs = [5 * v for v in vs]
+        k_descale, v_descale = case.descales or (None, None)
+        self.q = [q.to(self.dtype) for q in qs]
+        self.k, self.k_descale = self._store(ks, k_descale, draws)
+        self.v, self.v_descale = self._store(vs, v_descale, draws)
         self.sinks = self._draw_sinks(draws) if case.sinks else None
 
-    def _store(self, tensors, draws):
+    def _store(self, tensors, descale, draws):
         if not self.case.fp8:
             return [x.to(self.dtype) for x in tensors], None
         most = torch.finfo(self.cache_dtype).max
-        descale = max(float(x.abs().max()) for x in tensors) / most
-        if draws.python.random() < 0.5:  # then dequantising is exact, and the bound is tighter
-            descale = 2.0 ** math.ceil(math.log2(descale))
+        if descale is None:
+            descale = max(float(x.abs().max()) for x in tensors) / most
+            if draws.python.random() < 0.5:  # then dequantising is exact, and the bound tighter
+                descale = 2.0 ** math.ceil(math.log2(descale))
         stored = [(x / descale).clamp(-most, most).to(self.cache_dtype) for x in tensors]
         return stored, torch.tensor(descale, dtype=torch.float32)
 
@@ -47,7 +54,7 @@ class Problem:
         sinks = score.logsumexp(-1) + draws.normal(query_heads)
         sinks[2::7] -= 40
         sinks[5::7] += 100
-        return (sinks * 64).round().float() / 64  # so that no machine's last bits show
+        return sinks.to(self.dtype).float()  # a model's own type, in which some kernels take them
 
     @cached_property
     def answer(self):

@@ -90,6 +90,9 @@ class Step:
             for new, keys in requests
         ]
         table, pages = assign_pages(stage, draws, spans, case.page_size)
+        live = [row for row, seat in enumerate(seats) if seat is not None]
+        shared = case.shared_prefix // case.page_size
+        table[live, :shared] = table[live[0], :shared].clone()
         pools = []
         for stored, size in zip((problem.k, problem.v), case.sizes, strict=True):
             pool = stage.blank((pages, case.page_size, case.heads[1], size), problem.cache_dtype)

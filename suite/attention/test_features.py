@@ -5,6 +5,7 @@ import pytest
 from infercts.results.records import Outcome
 from suite.attention.case import AttentionCase as Case
 from suite.attention.step import check_attention
+from suite.drawing import DTYPES
 from suite.naming import each_target, named
 
 pytestmark = pytest.mark.attention
@@ -46,7 +47,22 @@ def test_scoring(rig, case, splits):
     check_attention(rig, case.but(splits=splits, heads=(6, 1)))
 
 
-@pytest.mark.parametrize("window", [1, 2, 16, 64, 65, 1000])
+@named(
+    "descales",
+    {"k-is-1": (1.0, 0.37), "v-is-1": (0.37, 1.0), "large": (3.7, 21.0), "subnormal": (256.0, 1e3)},
+)
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_descales(rig, dtype, descales):
+    case = Case(requests=((1, 40),), pattern="noise", dtype=dtype, fp8=True, splits=1)
+    check_attention(rig, case.but(descales=descales))
+
+
+@pytest.mark.parametrize("scale", [1.0, 3.0, 2**-10])
+def test_scale(rig, scale):
+    check_attention(rig, Case(requests=((1, 40),), pattern="noise", scale=scale, splits=1))
+
+
+@pytest.mark.parametrize("window", [1, 2, 16, 64, 65, 1000, 2**20])
 def test_window(rig, window):
     """With small windows, whole tiles are masked for some rows of a prefill and not for others."""
     requests = ((70, 150), (1, 65), (1, 66))
@@ -88,7 +104,7 @@ def test_head_size(rig, head_size):
     check_attention(rig, case)
 
 
-@pytest.mark.parametrize("page_size", [16, 32, 48, 64, 128, 256, 528])
+@pytest.mark.parametrize("page_size", [16, 32, 48, 64, 128, 256, 528, 2048])
 def test_page_size(rig, page_size):
     requests = ((1, 2 * page_size + 1), (1, page_size))
     case = Case(requests=requests, heads=(4, 1), page_size=page_size, pattern="census", splits=1)

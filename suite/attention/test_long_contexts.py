@@ -32,6 +32,7 @@ def test_32k_decode(rig, splits, pattern):
         "diffkv": Case(requests=((1, 16385),), heads=(32, 1), head_size=(192, 128)),
         "fp8": Case(requests=((1, 12289),), heads=(32, 1), fp8=True),
         "window": Case(requests=((1, 20011), (2, 4099)), heads=(16, 1), window=4097, splits=16),
+        "wide-window": Case(requests=((1, 34000),), heads=(16, 1), window=33000),
         "beside-short": Case(requests=((1, 3), (1, 17000), *((1, 100),) * 6), heads=(16, 1)),
         "prefill": Case(requests=((1100, 1100),), heads=(2, 1)),
         "chunked-prefill": Case(requests=((130, 8300),), heads=(2, 1)),
@@ -43,6 +44,10 @@ def test_long(rig, case, pattern):
 
 def test_prefill_of_4k_tokens(rig):
     check_attention(rig, Case(requests=((4100, 4100),), heads=(1, 1)))
+
+
+def test_more_than_2_to_the_16_tokens_in_a_step(rig):
+    check_attention(rig, Case(requests=((257, 257),) * 256, heads=(1, 1), pattern="noise"))
 
 
 def test_128k_decode(rig):

@@ -47,6 +47,12 @@ def test_rows_at_huge_offsets(rig, far, splits):
     check_attention(rig, case.but(far=far, splits=splits))
 
 
+@each_path
+def test_requests_share_a_cached_prefix(rig, splits):
+    case = BASE.but(requests=((1, 600), (1, 520), (1, 513)), heads=(2, 1), shared_prefix=512)
+    check_attention(rig, case.but(splits=splits))
+
+
 def test_page_numbers_past_16_bits(rig):
     """https://github.com/ROCm/aiter/issues/3062"""
     check_attention(rig, BASE.but(heads=(4, 1), first_page=2**16 - 4, splits=1))

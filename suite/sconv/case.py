@@ -13,7 +13,9 @@ class SconvCase(ServingCase, frozen=True, kw_only=True):
     requests: tuple[tuple[int, int], ...]  # (new tokens, tokens with those included)
     heads: int = 2
     taps: int = 4
-    stream: int = 1  # which of the four that share the state
+    others: tuple[int, int] = (16, 80)  # other streams' columns, before and behind this one's
+    dropped: tuple[int, ...] = ()  # requests whose rows have negative slots, like padding
+    extreme: bool = False  # whether x spans the type's range
     gain: float = 1.0  # of the weights
     # None leaves these five to the backend's scope.
     width: int | None = None
@@ -44,6 +46,8 @@ class SconvCase(ServingCase, frozen=True, kw_only=True):
     def outside(self, scope):
         features = ["silu"] * self.silu + ["residual"] * self.residual
         features += [condition.value for condition in self.also]
+        features += ["padding"] * bool(self.dropped)
+        features += ["empty-requests"] * any(not new for new, _ in self.requests)
         sizes = {"head_sizes": self.width, "page_sizes": self.page_size}
         return outside(scope, features, dtypes=self.dtype, **sizes)
 
@@ -56,7 +60,7 @@ def draw_case(choose, scope):
         requests=tuple((new, new + choose([0, 1, 2, 3, 4, 7, 16, 101])) for new in new_tokens),
         heads=choose([1, 2, 3]),
         taps=choose([taps for taps in (4, 1, 2, 3, 5, 8) if taps <= page_size]),
-        stream=choose(range(4)),
+        others=(choose([0, 16, 48, 512, 3, 100]), choose([0, 16, 5])),
         width=choose(inside(WIDTHS, scope.head_sizes)),
         dtype=choose(inside(DTYPES, scope.dtypes)),
         page_size=page_size,

@@ -12,8 +12,6 @@ from reference.sconv import convolution, sequence_metadata
 from suite.batching import assign_pages, locate_positions, padding_rows, seat_requests, starts_of
 from suite.drawing import Draws
 
-_OTHER_WIDTHS = (16, 32, 48)
-
 
 def check_sconv(rig, case):
     scope = rig.scope("sconv")
@@ -38,18 +36,24 @@ class Problem:
         # Each request from its oldest tap on: the zeros that the oracle puts before it reach no
         # new token, unless that is really position 0.
         self.spans = [range(max(0, end - new - case.taps + 1), end) for new, end in case.requests]
-        self.inputs = [draws.normal(len(span), channels).to(self.dtype) for span in self.spans]
+        reach = (11 if case.dtype == "float16" else 60) * case.extreme
+        sizes = torch.linspace(-reach, reach, channels, dtype=torch.float64).round().exp2()
+        self.inputs = [(draws.normal(len(s), channels) * sizes).to(self.dtype) for s in self.spans]
         self.stream = SconvStream(
-            offset=sum(_OTHER_WIDTHS[: case.stream]),
+            offset=case.others[0],
             width=case.width,
             activation="silu" if case.silu else None,
             residual=case.residual,
         )
-        self.columns = sum(_OTHER_WIDTHS) + case.width
+        self.columns = sum(case.others) + case.width
         self.answers = [
             convolution(x.double(), self.weight.double(), self.dtype, case.silu, case.residual)
             for x in self.inputs
         ]
+
+    def padding_answer(self, x):
+        zeros = torch.zeros(x.shape, dtype=torch.float64)
+        return x.double() if self.case.residual else zeros, zeros
 
     def new_rows(self, per_request):
         pairs = zip(per_request, self.case.requests, strict=True)
@@ -91,6 +95,7 @@ class Step:
         if Condition.POISON not in stage:  # zeros would hide a stale history, and a stray store
             before = draws.normal(*before.shape).to(problem.dtype)
         self._state_after = before.clone()
+        dropped = case.dropped if Condition.PADDING in stage else ()
         slots, positions = [], []
         for row, seat, span in zip(table, seats, spans, strict=True):
             if seat is None:
@@ -99,7 +104,8 @@ class Step:
             rows = problem.inputs[seat].unflatten(1, (case.heads, -1))
             old = len(span) - case.requests[seat][0]
             problem.own_columns(before)[page[:old], slot[:old]] = rows[:old]
-            problem.own_columns(self._state_after)[page, slot] = rows
+            kept = old if seat in dropped else len(rows)
+            problem.own_columns(self._state_after)[page[:kept], slot[:kept]] = rows[:kept]
             slots.append((page * case.page_size + slot)[old:])
             positions.append(torch.arange(span.start + old, span.stop))
         self.state, first_page = place_state(stage, case, before)
@@ -107,36 +113,43 @@ class Step:
         # A padding row's x comes back through the residual. Without one it may be anything.
         shape = padding_rows(stage, draws), case.heads * case.width
         finite = draws.normal(*shape).to(problem.dtype)
-        self._padding = finite if case.residual else stage.blank(shape, problem.dtype)
-        x = torch.cat([*problem.new_rows(problem.inputs), self._padding])
+        padding = finite if case.residual else stage.blank(shape, problem.dtype)
+        x = torch.cat([*problem.new_rows(problem.inputs), padding])
+        answers = [
+            problem.padding_answer(problem.inputs[n]) if n in dropped else answer
+            for n, answer in enumerate(problem.answers)
+        ]
+        by_part = zip(zip(*answers, strict=True), problem.padding_answer(padding), strict=True)
+        self._want, self._bound = (torch.cat([*problem.new_rows(a), pad]) for a, pad in by_part)
         self.x = stage.input("x", x, far=case.far == "x")
         self.out = stage.output("out", x.shape, problem.dtype, far=case.far == "out")
         self.weight = stage.input("weight", problem.weight)
 
         starts = starts_of([0 if seat is None else case.requests[seat][0] for seat in seats])
         seq_idx, query_start = sequence_metadata(starts, len(x))
-        idle = torch.arange(len(self._padding))
-        slots = [slot + first_page * case.page_size for slot in slots]
-        self.batch = SconvBatch(
-            positions=stage.input("positions", torch.cat([*positions, 3 * idle])),  # stale ones
-            block_table=stage.input("block_table", table + first_page),
-            slot_mapping=stage.input("slot_mapping", torch.cat([*slots, -1 - idle // 2])),
-            seq_idx=stage.input("seq_idx", seq_idx),
-            query_start=stage.input("query_start", query_start),
-        )
-        self.earlier = {"slot_mapping": torch.full((len(x),), -1)}  # as engines capture
+        idle = torch.arange(len(padding))
+        slots = [
+            torch.full_like(slot, -1) if n in dropped else slot + first_page * case.page_size
+            for n, slot in enumerate(slots)
+        ]
+        indices = {
+            "positions": torch.cat([*positions, 3 * idle]),  # the padding's are stale
+            "block_table": table + first_page,
+            "slot_mapping": torch.cat([*slots, -1 - idle // 2]),
+            "seq_idx": seq_idx,
+            "query_start": query_start,
+        }
+        self.batch = SconvBatch(**{name: stage.input(name, x) for name, x in indices.items()})
+        all_padding = {"slot_mapping": torch.full((len(x),), -1)}  # as engines capture
+        self.earlier = all_padding if Condition.PADDING in stage else indices
 
     def launch(self, _):
         arguments = self.x, self.weight, self.state, self.out, self.batch, self._problem.stream
         return self._backend.sconv(*arguments)
 
     def check(self, returned):
-        problem = self._problem
-        wants, bounds = (problem.new_rows([a[part] for a in problem.answers]) for part in (0, 1))
-        zeros = torch.zeros(self._padding.shape, dtype=torch.float64)
-        want = torch.cat([*wants, self._padding.double() if problem.case.residual else zeros])
-        got, bound = output_of(self._stage, returned), torch.cat([*bounds, zeros])
-        share = assert_within("out", got, want, bound, self._locate_row)
+        got = output_of(self._stage, returned)
+        share = assert_within("out", got, self._want, self._bound, self._locate_row)
         assert_identical("state", self._stage.read("state"), self._state_after, self._locate_slot)
         return share
 

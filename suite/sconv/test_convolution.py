@@ -54,17 +54,25 @@ def test_silu_where_exp_overflows(rig):
     check_sconv(rig, MIXED.but(silu=True, residual=False, gain=100.0))
 
 
-@pytest.mark.parametrize("stream", range(4))
-def test_other_streams_stay_intact(rig, stream):
-    check_sconv(rig, MIXED.but(stream=stream, off=(Condition.POISON,)))
+@pytest.mark.parametrize("dtype", DTYPES)
+@named("residual", {"bare": False, "residual": True})
+def test_whole_range_of_the_type(rig, residual, dtype):
+    check_sconv(rig, MIXED.but(extreme=True, residual=residual, dtype=dtype))
 
 
-@pytest.mark.parametrize(("taps", "page_size"), [(1, 4), (2, 2), (3, 3), (4, 7), (4, 16), (8, 8)])
+@pytest.mark.parametrize(("before", "behind"), [(0, 96), (96, 0), (3, 5), (1280, 128), (33_000, 0)])
+def test_other_streams_stay_intact(rig, before, behind):
+    check_sconv(rig, MIXED.but(others=(before, behind), off=(Condition.POISON,)))
+
+
+@pytest.mark.parametrize(("taps", "page_size"), [(1, 4), (2, 2), (3, 3), (4, 7), (4, 64), (8, 8)])
 def test_taps_and_page_size(rig, taps, page_size):
     check_sconv(rig, MIXED.but(taps=taps, page_size=page_size))
 
 
-@pytest.mark.parametrize(("heads", "width"), [(1, 1), (3, 7), (5, 72), (1, 300), (8, 512)])
+@pytest.mark.parametrize(
+    ("heads", "width"), [(1, 1), (3, 7), (5, 72), (1, 300), (8, 512), (9, 1024)]
+)
 def test_heads_and_width(rig, heads, width):
     check_sconv(rig, MIXED.but(heads=heads, width=width))
 
@@ -80,6 +88,10 @@ def test_model_shape(rig):
         "contiguous": MIXED.but(off=CONTIGUOUS),
         "odd-strides": MIXED.but(also=(Condition.ODD_STRIDES,)),
         "reuse": MIXED.but(also=(Condition.REUSE,)),
+        "padding-between-real-rows": MIXED.but(dropped=(0, 2)),
+        "slots-past-24-bits": MIXED.but(
+            heads=1, width=32, others=(0, 0), page_size=4, first_page=2**22 + 1, off=CONTIGUOUS
+        ),
         "page-numbers-past-16-bits": MIXED.but(first_page=2**16 - 4),
     },
 )

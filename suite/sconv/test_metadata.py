@@ -10,7 +10,7 @@ from infercts.harness.checks import Mismatch, assert_identical
 from infercts.harness.explore import explore
 from infercts.protocol import Condition
 from suite.batching import int32
-from suite.drawing import draw_serving
+from suite.drawing import draw_serving, outside
 from suite.naming import named
 from suite.sconv.metadata import MetadataCase as Case
 from suite.sconv.metadata import check_metadata
@@ -48,9 +48,10 @@ def test_metadata(rig, case):
 
 def draw_case(choose, scope):
     lengths = choose([(1, 0, 2), (1, 0, 0, 3, 17), (1, 2, 127, 128, 129, 0)])
+    lengths = [n for n in lengths if n or "empty-requests" not in scope.without]
     return Case(
         lengths=tuple(choose(lengths) for _ in range(choose([1, 2, 3, 4, 5, 8, 9, 17, 33]))),
-        padding=choose([0, 1, 5, 130]),
+        padding=0 if "padding" in scope.without else choose([0, 1, 5, 130]),
         also=draw_serving(choose, scope)["also"],
     )
 
@@ -84,7 +85,7 @@ def test_later_starts_are_ignored(rig):
     {"below-actual": (3, 8, 8), "past-seq_idx": (7, 6, 8), "past-query_start": (7, 8, 6)},
 )
 def test_bad_padded_count_raises_value_error(rig, sizes):
-    rig.scope("sconv_seq_metadata")
+    rig.require_in_scope(outside(rig.scope("sconv_seq_metadata"), ["padding"]))
     padded, *lengths = sizes
 
     def attempt(stage):

@@ -183,6 +183,24 @@ class Narrow:
         Right().paged_attention(q, k_cache, v_cache, out, batch, scoring, step)
 
 
+class Unpadded(Right):
+    """Likewise, for an engine that neither pads nor keeps idle requests."""
+
+    def __init__(self):
+        scope = Scope(without=["padding", "empty-requests"])
+        self.supports = {"sconv": scope, "sconv_seq_metadata": scope}
+
+    def sconv_seq_metadata(self, starts, num_reqs, actual, seq_idx, query_start, padded):
+        assert padded == actual
+        assert starts[: num_reqs + 1].diff().all()
+        super().sconv_seq_metadata(starts, num_reqs, actual, seq_idx, query_start, padded)
+
+    def sconv(self, x, weight, state, out, batch, stream):
+        assert (batch.slot_mapping >= 0).all()
+        assert len(batch.seq_idx.unique()) == len(batch.block_table)
+        super().sconv(x, weight, state, out, batch, stream)
+
+
 class Refuses(Right):
     def sconv_seq_metadata(self, starts, num_reqs, *rest):
         if num_reqs == 500:

@@ -92,18 +92,26 @@ def test_selection_with_no_backend_case_is_incomplete(qualify):
 
 
 def test_cases_stay_inside_a_declared_scope(qualify):
-    selection = "-k", "test_seeded or test_scoring or test_128k or test_kernels_fit"
+    selection = "-k", "test_seeded or test_scoring or test_all_64 or test_kernels_fit"
     finished, result = qualify(f"--backend={FAULTY}:Narrow", "--", *selection, *IN_PROCESS)
 
     assert finished.returncode == 0, finished.stdout
     by_id = {case["id"].partition("suite/")[2]: case["outcome"] for case in result["cases"]}
     drawn = [outcome for name, outcome in by_id.items() if "test_drawn.py::test_seeded" in name]
     assert set(drawn) == {"passed"}
-    assert by_id["attention/test_long_contexts.py::test_128k_decode"] == "passed"
+    assert by_id["attention/test_long_contexts.py::test_all_64_segments_hold_keys"] == "passed"
     assert by_id["attention/test_features.py::test_scoring[sinks-one-pass]"] == "out-of-scope"
     assert by_id["sconv/test_convolution.py::test_seeded[0]"] == "out-of-scope"
     assert by_id["platform/test_compile.py::test_kernels_fit[sm120]"] == "not-applicable"
     assert "dtypes float16; head_sizes 64" in finished.stdout
+
+
+def test_conditions_outside_the_scope_never_occur(qualify, pytestconfig):
+    path = pytestconfig.rootpath / "suite" / "sconv"
+    finished, result = qualify(f"--backend={FAULTY}:Unpadded", "--", path, *IN_PROCESS)
+    assert set(outcomes(result)) == {"passed", "out-of-scope"}, finished.stdout
+    assert all(case["id"].startswith("suite/sconv/") for case in result["cases"])
+    assert not result["whole_suite"]
 
 
 @pytest.mark.parametrize(
@@ -113,17 +121,23 @@ def test_cases_stay_inside_a_declared_scope(qualify):
         (["--backend", "bultin"], "unknown backend 'bultin' (did you mean 'builtin'?)"),
         (["--out", "/dev/null/out"], "cannot write results to /dev/null/out"),
         (["--", "--without=posion"], "unknown serving condition 'posion'"),
+        (["--", "--example={"], "--example is not JSON"),
+        (["--", "--hypothesis-profile=nope"], "'nope' is not registered"),
         (["--", "--no-such-flag"], "unrecognized arguments: --no-such-flag"),
         (["--", "-m", "sconv and"], "Wrong expression passed to '-m'"),
         (["--", "--case", "suite/nothing.py::test"], "no case is named"),
     ],
     ids=lambda value: " ".join(value) if isinstance(value, list) else "",
 )
-def test_bad_usage_gets_one_message(shell, arguments, cause):
+def test_bad_usage_gets_one_message(shell, tmp_path, arguments, cause):
+    earlier = tmp_path / "infercts-results" / "result.json"
+    earlier.parent.mkdir()
+    earlier.write_text("precious")
     finished = shell("infercts", "qualify", *arguments)
     assert finished.returncode == 2
     assert finished.stdout.count(cause) == 1
     assert "Traceback" not in finished.stdout
+    assert earlier.read_text() == "precious"
 
 
 def test_backend_in_the_manual_passes(qualify, tmp_path, pytestconfig):
@@ -169,10 +183,11 @@ def test_other_selections_keep_pytests_exit_codes(plain_pytest):
     assert "Verdict" not in finished.stdout
 
 
-def test_required_card_under_plain_pytest(plain_pytest):
-    finished = plain_pytest("-m", "sm120", "--require-device", "-n", "2")
+@pytest.mark.parametrize("marker", ["cdna4", "cdna4 and attention and not sm90"])
+def test_required_card_under_plain_pytest(plain_pytest, marker):
+    finished = plain_pytest("-m", marker, "--require-device", "-n", "1")
     assert finished.returncode == 10
-    assert "Verdict: incomplete" in finished.stdout
+    assert "cdna4 (gfx950) is required" in finished.stdout
 
 
 def test_driver_without_a_visible_gpu_never_falls_back(plain_pytest, tmp_path):

@@ -48,7 +48,10 @@ CAUGHT_BY = {
     "StoresPaddingRows": (mixed, "condition padding;"),
     "InheritsHistory": (mixed, NOTHING),
     "RoundsBeforeTheResidual": (mixed, NOTHING),
-    "LeavesPadding": (partial(check_metadata, case=MetadataCase(lengths=(2,), padding=1)), NOTHING),
+    "LeavesPadding": (
+        partial(check_metadata, case=MetadataCase(lengths=(2,), padding=1)),
+        "condition padding;",
+    ),
 }
 
 
