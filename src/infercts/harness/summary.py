@@ -36,8 +36,8 @@ def closing(result: Result) -> list[str]:
     if not result.claims:
         return [*lines, *result.problems, "No verdict: only a bare target marker claims one."]
     for claim in result.claims:
-        coverage = f"{claim.passed} of {claim.must_pass} must-pass cases passed"
-        lines.append(f"{claim.target}: {claim.verdict.value}, {coverage}")
+        coverage = f", {claim.passed} of {claim.must_pass} must-pass cases passed"
+        lines.append(f"{claim.target}: {claim.verdict.value}{coverage if claim.must_pass else ''}")
         lines += [f"  {reason}" for reason in claim.reasons]
     only_rehearsed = " (no card is qualified)" if result.verdict is Verdict.REHEARSAL else ""
     return [*lines, f"Verdict: {result.verdict.value}{only_rehearsed}"]
