@@ -9,8 +9,7 @@ from infercts.harness.stage import SERVING
 from infercts.protocol import Condition
 
 DTYPES = ("bfloat16", "float16")
-# The costliest conditions to leave on when their partner is off: a contiguous pool reaches huge
-# offsets only by being huge.
+# Turned off together: a contiguous pool reaches huge offsets only by being huge, which is slow.
 CONTIGUOUS = (Condition.STRIDED_CACHE, Condition.STRIDED_IO, Condition.HUGE_OFFSETS)
 # What a unit test does: every condition is off that changes the inputs.
 PLAIN = (
