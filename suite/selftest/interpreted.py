@@ -57,6 +57,12 @@ def count_to(bound, result):
 
 
 @triton.jit
+def fill_if_positive(flag, result):
+    offs = tl.arange(0, 4)
+    tl.store(result + offs, 1, mask=(offs < 2) & (tl.load(flag) > 0))
+
+
+@triton.jit
 def touch(memory, row, stride, ACCESS: tl.constexpr):
     pointer = memory + row * stride
     if ACCESS == "load":

@@ -114,3 +114,11 @@ def test_range_with_a_loaded_bound(kernels):
     bound, result = on_device(*torch.tensor([[5], [0]], dtype=torch.int32))
     kernels.count_to[(1,)](bound, result)
     assert result.item() == 5
+
+
+@pytest.mark.parametrize("dtype", [torch.int64, torch.float32, torch.bfloat16], ids=str)
+@pytest.mark.parametrize(("flag", "want"), [(2, [1, 1, 0, 0]), (-2, [0, 0, 0, 0])])
+def test_scalar_comparison_in_a_mask(kernels, flag, want, dtype):
+    flags, result = on_device(torch.tensor([flag], dtype=dtype), torch.zeros(4, dtype=torch.int32))
+    kernels.fill_if_positive[(1,)](flags, result)
+    assert result.tolist() == want

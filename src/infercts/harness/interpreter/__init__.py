@@ -33,6 +33,7 @@ def install() -> None:
     sanitizer.install(interpreter)
     Autotuner.run = first_config_that(lambda _: True)
     _allow_runtime_ranges(interpreter)
+    _type_comparisons(interpreter)
     _drop_idle_work(interpreter)
     _hush_numpy(interpreter.GridExecutor)
 
@@ -46,6 +47,19 @@ def _allow_runtime_ranges(interpreter: ModuleType) -> None:
         scope.set_attr(tensor, "__index__", lambda self: int(self.handle.data.item()))
 
     interpreter._patch_lang_tensor = with_index  # type: ignore[attr-defined]
+
+
+def _type_comparisons(interpreter: ModuleType) -> None:
+    """A comparison's result keeps its operands' type, so a scalar one spreads into no mask."""
+    binary_op = interpreter.InterpreterBuilder.binary_op
+
+    def typed(*args: Any) -> Any:
+        result = binary_op(*args)
+        if result.data.dtype == bool:
+            result.dtype = interpreter.tl.int1
+        return result
+
+    interpreter.InterpreterBuilder.binary_op = typed
 
 
 def _drop_idle_work(interpreter: ModuleType) -> None:
