@@ -1,5 +1,6 @@
 """How an engine lays requests out: idle ones among them, padding behind, pages anywhere."""
 
+import math
 from itertools import accumulate
 
 import torch
@@ -37,7 +38,7 @@ def assign_pages(stage, draws, spans, page_size):
 
     Every other entry names one page that nobody owns, as an engine's freed entries do.
     """
-    needs = [range(span.start // page_size, -(-span.stop // page_size)) for span in spans]
+    needs = [range(span.start // page_size, math.ceil(span.stop / page_size)) for span in spans]
     needs = [need if span else range(0) for need, span in zip(needs, spans, strict=True)]
     live = sum(map(len, needs))
     pool = max(live + 3, _LEAST_POOL)
@@ -53,7 +54,8 @@ def assign_pages(stage, draws, spans, page_size):
     longest = max([1, *(span.stop for span in spans)])
     if Condition.PADDING in stage:
         longest += _TABLE_TOKENS
-    width = -(-(-(-longest // _TABLE_TOKENS) * _TABLE_TOKENS) // page_size)
+    covered = math.ceil(longest / _TABLE_TOKENS) * _TABLE_TOKENS
+    width = math.ceil(covered / page_size)
     table = torch.full((len(spans), width), unowned, dtype=torch.int32)
     for row, need, end in zip(table, needs, accumulate(map(len, needs)), strict=True):
         row[need.start : need.stop] = int32(pages[end - len(need) : end])

@@ -4,7 +4,7 @@ import math
 
 import torch
 
-from infercts.harness.memory import Layout
+from infercts.harness.memory import Layout, first_far_page
 from infercts.protocol import Condition
 
 _HEADS_FIRST = (2, 1, 3)  # [pages, Hkv, page size, D] in memory
@@ -21,7 +21,7 @@ def place_caches(stage, case, k, v, pack=None):
     far = case.far == "cache" and Condition.HUGE_OFFSETS in stage and not case.first_page
     odd = Condition.ODD_STRIDES in stage and not pack
     if Condition.STRIDED_CACHE not in stage:
-        first = stage.first_page(max(k[0].nbytes, v[0].nbytes)) if far else case.first_page
+        first = min(first_far_page(k[0]), first_far_page(v[0])) if far else case.first_page
         layout = Layout(odd=odd, first_row=first)
         return stage.place("k_cache", k, layout), stage.place("v_cache", v, layout), first
 

@@ -35,8 +35,7 @@ def launch_operations(backend, target, device, decode=DECODE):
 
     def stage_for(operation):
         # A real pool would only add to the memory that this takes.
-        left_out = {Condition.HUGE_OFFSETS.value, *scopes[operation].without}
-        return Stage(frozenset(c for c in SERVING if c.value not in left_out), device, seed=0)
+        return Stage(backend.allowed(operation, SERVING - {Condition.HUGE_OFFSETS}), device, seed=0)
 
     if scope := scopes.get("paged_attention"):
         problem = Problem(decode.settled(scope), 0, target.fp8)

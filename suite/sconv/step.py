@@ -6,7 +6,7 @@ import torch
 
 from infercts import SconvBatch, SconvStream
 from infercts.harness.checks import Mismatch, assert_identical, assert_within
-from infercts.harness.memory import Layout
+from infercts.harness.memory import Layout, first_far_page
 from infercts.protocol import Condition
 from reference.sconv import convolution, sequence_metadata
 from suite.batching import assign_pages, locate_positions, padding_rows, seat_requests, starts_of
@@ -70,16 +70,17 @@ def place_state(stage, case, state):
     if Condition.STRIDED_CACHE in stage:
         layout = Layout(padded=True, far=far, first_row=case.first_page)
     else:
-        layout = Layout(first_row=stage.first_page(state[0].nbytes) if far else case.first_page)
+        layout = Layout(first_row=first_far_page(state[0]) if far else case.first_page)
     return stage.place("state", state, layout, writable=True), layout.first_row
 
 
 def output_of(stage, returned):
     """An operation that must allocate its output returns it."""
+    out = stage.read("out")
     if not isinstance(returned, torch.Tensor):
-        return stage.read("out")
-    if returned.dtype != stage.read("out").dtype:
-        raise Mismatch(f"sconv returned {returned.dtype}, not {stage.read('out').dtype}")
+        return out
+    if returned.dtype != out.dtype:
+        raise Mismatch(f"sconv returned {returned.dtype}, not {out.dtype}")
     return returned.cpu()
 
 

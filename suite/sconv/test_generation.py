@@ -29,7 +29,8 @@ def draw_generation(choose):
 
 
 def check_generation(rig, generation):
-    metadata_scope, scope = rig.scope("sconv_seq_metadata"), rig.scope("sconv")
+    rig.scope("sconv_seq_metadata")
+    scope = rig.scope("sconv")
     totals = [sum(tokens) for tokens in zip(*generation.steps, strict=True)]
     case = SconvCase(requests=tuple((total, total) for total in totals)).settled(scope)
     rig.require_in_scope(case.outside(scope))
@@ -48,8 +49,8 @@ def check_generation(rig, generation):
                 shares.append(engine.check_step(spans))
         return max(shares)
 
-    conditions = {c for c in generation.conditions if c.value not in metadata_scope.without}
-    rig.trial(generation, attempt, frozenset(conditions) - {Condition.GRAPH})
+    conditions = rig.run.backend.allowed("sconv_seq_metadata", generation.conditions)
+    rig.trial(generation, attempt, conditions - {Condition.GRAPH})
 
 
 class Engine:

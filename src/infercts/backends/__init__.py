@@ -29,6 +29,10 @@ class Backend:
     implementation: Any
     scopes: dict[str, Scope]  # one for each operation that it has
 
+    def allowed(self, operation: str, conditions: frozenset[Condition]) -> frozenset[Condition]:
+        """Those of the conditions that are inside the operation's scope."""
+        return frozenset(c for c in conditions if c.value not in self.scopes[operation].without)
+
 
 def load_backend(name: str) -> Backend:
     """A built-in name, an entry point's, or `module[:attribute]`, where module may be a file."""

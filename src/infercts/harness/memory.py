@@ -40,6 +40,11 @@ class Layout:
         return strides
 
 
+def first_far_page(page: Tensor) -> int:
+    """A contiguous pool reaches huge offsets by holding this many unused pages first."""
+    return FAR_BYTES // page.nbytes + 1
+
+
 def nan_byte(dtype: torch.dtype) -> int:
     """Repeated, it is NaN in this float type, and -1 in an integer."""
     return 0x80 if dtype == torch.float8_e4m3fnuz else 0xFF

@@ -65,8 +65,7 @@ class Rig:
         """Run `attempt` on a stage with those conditions that apply here. `case` is for show."""
         operation = self.operation
         assert operation, "a case asks for its operation's scope first"
-        left_out = self.run.backend.scopes[operation].without
-        conditions = frozenset(c for c in conditions - self.run.without if c.value not in left_out)
+        conditions = self.run.backend.allowed(operation, conditions - self.run.without)
         on_cpu = self.run.machine.card is None
         if on_cpu:
             conditions -= {Condition.GRAPH}

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from infercts.harness.checks import Mismatch, first_true
-from infercts.harness.memory import FAR_BYTES, Buffer, Guarded, Layout, nan_byte
+from infercts.harness.memory import Buffer, Guarded, Layout, nan_byte
 from infercts.protocol import Condition
 
 if TYPE_CHECKING:
@@ -57,11 +57,6 @@ class Stage:
         self, name: str, shape: Sequence[int], dtype: torch.dtype, far: bool = False
     ) -> Tensor:
         return self.input(name, self.blank(shape, dtype), far, writable=True)
-
-    def first_page(self, page_bytes: int) -> int:
-        """A contiguous pool reaches huge offsets by holding that many unused pages first."""
-        contiguous = Condition.STRIDED_CACHE not in self
-        return FAR_BYTES // page_bytes + 1 if contiguous and Condition.HUGE_OFFSETS in self else 0
 
     def read(self, name: str) -> Tensor:
         return self._buffers[name].read()
