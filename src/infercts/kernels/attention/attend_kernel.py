@@ -1,3 +1,4 @@
+# mypy: disable-error-code="no-untyped-def, untyped-decorator"
 """One block of query rows against one segment of a request's keys.
 
 A row is a (token, head) pair of one KV head, so any GQA ratio fills the tile. Scores are kept in

@@ -1,3 +1,4 @@
+# mypy: disable-error-code="no-untyped-def, untyped-decorator"
 """Merges the segments of one (token, head), for one slice of V's columns."""
 
 import triton

@@ -1,3 +1,4 @@
+# mypy: disable-error-code="no-untyped-def, untyped-decorator"
 """A tile of tokens by channels: store the inputs in the state, then convolve.
 
 A tap inside this step comes from x and an earlier one from the state. So no program reads a slot

@@ -1,3 +1,4 @@
+# mypy: disable-error-code="no-untyped-def, untyped-decorator"
 """Each token's request and that request's first row, by binary search."""
 
 import triton
