@@ -6,20 +6,28 @@ of `infercts.backends.builtin`.
 
 from infercts.protocol import (
     AttentionBatch,
+    IndexerBatch,
+    IndexerQueries,
+    PageLayout,
     Planning,
     SconvBatch,
     SconvStream,
     Scope,
     Scoring,
+    Selection,
     Unsupported,
 )
 
 __all__ = [
     "AttentionBatch",
+    "IndexerBatch",
+    "IndexerQueries",
+    "PageLayout",
     "Planning",
     "SconvBatch",
     "SconvStream",
     "Scope",
     "Scoring",
+    "Selection",
     "Unsupported",
 ]

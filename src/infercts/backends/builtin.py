@@ -2,12 +2,38 @@
 
 from torch import Tensor
 
+from infercts.kernels.arguments import Operands
 from infercts.kernels.attention.launch import paged_attention
 from infercts.kernels.attention.plan import Plan, Scratch, SegmentPlanner
+from infercts.kernels.indexer import plan as indexer_plan
+from infercts.kernels.indexer.layers import indexer_layer, indexer_logits
+from infercts.kernels.indexer.quantize import indexer_k_store, indexer_q_quantize, mxfp4_quantize
+from infercts.kernels.indexer.topk import topk
+from infercts.kernels.indexer.validate import check_selection, check_step
 from infercts.kernels.sconv.launch import sconv, sconv_seq_metadata
-from infercts.protocol import AttentionBatch, Planning, Scoring
+from infercts.protocol import (
+    AttentionBatch,
+    IndexerBatch,
+    IndexerQueries,
+    PageLayout,
+    Planning,
+    Scoring,
+    Selection,
+)
 
-__all__ = ["paged_attention", "plan_attention", "sconv", "sconv_seq_metadata"]
+__all__ = [
+    "indexer_k_store",
+    "indexer_layer",
+    "indexer_logits",
+    "indexer_q_quantize",
+    "mxfp4_quantize",
+    "paged_attention",
+    "plan_attention",
+    "plan_indexer",
+    "sconv",
+    "sconv_seq_metadata",
+    "topk",
+]
 
 
 def plan_attention(
@@ -38,3 +64,22 @@ def plan_attention(
         drafts=max(batch.max_query_len - 1, 0),
     )
     return planner.plan(requests, tokens, batch.max_query_len, windowed=scoring.window is not None)
+
+
+def plan_indexer(
+    queries: IndexerQueries,
+    cache: Tensor,
+    layout: PageLayout,
+    batch: IndexerBatch,
+    selection: Selection | None,
+    planning: Planning,
+) -> indexer_plan.Plan:
+    """For the layers that share `batch` and `selection`; with no selection, for logits alone."""
+    operands = Operands()
+    pages = check_step(operands, queries, cache, layout, batch)
+    if selection is not None:
+        check_selection(operands, selection, pages)
+    planner = indexer_plan.IndexerPlanner(planning, queries.weights.shape[1], selection)
+    plan = planner.plan(batch)
+    planner.lock()
+    return plan

@@ -36,7 +36,14 @@ class Machine:
         if own.arch == target.arch:
             return own
         shared = min(own.shared_memory_bytes, target.shared_memory_bytes)
-        return msgspec.structs.replace(target, shared_memory_bytes=shared, fp8=own.fp8)
+        # NVIDIA's compiler emulates FP4 matrix units; for AMD, Triton 3.6 does not.
+        fp4_dot = "unpacked" if own.is_amd and own.fp4_dot == "unpacked" else target.fp4_dot
+        return msgspec.structs.replace(
+            target,
+            shared_memory_bytes=shared,
+            fp8=own.fp8,
+            fp4_dot=fp4_dot,
+        )
 
     def workers(self) -> int:
         most = min(cores(), _MOST_WORKERS)

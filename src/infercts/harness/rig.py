@@ -60,9 +60,18 @@ class Rig:
             self.skip(Outcome.OUT_OF_SCOPE, f"the backend's {self.operation} leaves out {listed}")
 
     def trial(
-        self, case: Any, attempt: Attempt, conditions: Conditions, *, large: bool = False
+        self,
+        case: Any,
+        attempt: Attempt,
+        conditions: Conditions,
+        *,
+        large: bool = False,
+        smaller: Callable[[], None] | None = None,
     ) -> None:
-        """Run `attempt` on a stage with those conditions that apply here. `case` is for show."""
+        """Run `attempt` on a stage with those conditions that apply here. `case` is for show.
+
+        Under the interpreter a `large` case gives way to `smaller`, or else is skipped.
+        """
         operation = self.operation
         assert operation, "a case asks for its operation's scope first"
         conditions = self.run.backend.allowed(operation, conditions - self.run.without)
@@ -83,7 +92,9 @@ class Rig:
             with watching_launches(notice_launch):
                 share = self._attempt(attempt, conditions)
         except _TooLarge:
-            self.skip(Outcome.SKIPPED, "too large for Triton's interpreter")
+            if smaller is None:
+                self.skip(Outcome.SKIPPED, "too large for Triton's interpreter")
+            what = None
         except _REFUSALS as refusal:
             self.skip(Outcome.UNSUPPORTED, f"{operation} refused input in its scope: {refusal}")
         except Exception as problem:
@@ -92,8 +103,11 @@ class Rig:
             if share is not None:
                 self.bound_used = max(share, self.bound_used or 0.0)
             return
-        # Outside the handler, so that the failed attempt's memory is free again.
-        raise CaseFailure(f"{case}\n{what}\n{self._diagnose(attempt, conditions)}")
+        # Outside the handlers, so that the first attempt's memory is free again.
+        if what is None and smaller:
+            smaller()
+        else:
+            raise CaseFailure(f"{case}\n{what}\n{self._diagnose(attempt, conditions)}")
 
     def _attempt(self, attempt: Attempt, conditions: Conditions) -> float | None:
         if self.run.machine.card:

@@ -102,10 +102,11 @@ class Stage:
             return share
 
         self._load(earlier)
-        step, graph = plan(), torch.cuda.CUDAGraph()
+        step = plan()
         # A wait for the device inside a capture spoils the process, so look for one first.
         with _host_waits_forbidden():
             launch(step)
+        step, graph = plan(), torch.cuda.CUDAGraph()  # a used step may hold what it has built
         with warnings.catch_warnings(), torch.cuda.graph(graph):
             warnings.filterwarnings("ignore", "The CUDA Graph is empty")  # a step with no tokens
             returned = launch(step)

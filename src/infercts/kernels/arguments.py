@@ -10,6 +10,7 @@ from torch import Tensor
 from infercts.errors import InputError
 
 HALF_TYPES = (torch.float16, torch.bfloat16)
+FLOAT_TYPES = (*HALF_TYPES, torch.float32)
 INDEX_TYPES = (torch.int32, torch.int64)
 
 

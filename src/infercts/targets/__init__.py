@@ -26,6 +26,9 @@ class Target(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=Tr
     shared_memory_bytes: Positive  # the most that one block can have
     compute_units: Positive  # of the card that a rehearsal plans for
     fp8: Literal["e4m3fn", "e4m3fnuz"] | None
+    fp4_dot: Literal["unpacked", "scaled"] = "unpacked"  # "scaled" where there are FP4 matrix units
+    indexer_layout: Literal["natural", "preshuffled"] = "natural"
+    only_on_silicon: tuple[str, ...] = ()  # what a rehearsal on another card leaves unshown
 
     @property
     def is_amd(self) -> bool:
@@ -60,8 +63,8 @@ def read_target(path: Path) -> Target:
 
 
 def as_yaml(target: Target) -> str:
-    fields = msgspec.structs.asdict(target)
-    del fields["name"]
+    fields = msgspec.to_builtins(target)
+    del fields["name"], fields["only_on_silicon"]
     return yaml.safe_dump({"format": FORMAT, **fields}, sort_keys=False)
 
 

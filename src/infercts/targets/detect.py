@@ -9,6 +9,7 @@ import msgspec
 from infercts.targets import FOLDER_VARIABLE, PORTABLE, Target, all_targets, as_yaml
 
 _DRIVER_NODES = {"/dev/nvidiactl": "NVIDIA", "/dev/kfd": "AMD"}
+_REPORTED = "description", "warp_size", "shared_memory_bytes", "compute_units"
 
 
 class Card(msgspec.Struct, frozen=True):
@@ -43,14 +44,17 @@ def describe_card(properties: Any, *, rocm: bool) -> Card:
     # An exact match only: a higher capability is not a superset of a lower one.
     known = next((target for target in all_targets().values() if target.arch == arch), None)
     target = Target(
-        name=known.name if known else PORTABLE,
+        name=PORTABLE,
         description=properties.name,
         arch=arch,
         warp_size=properties.warp_size,
         shared_memory_bytes=shared,
         compute_units=properties.multi_processor_count,
-        fp8=known.fp8 if known else fp8,
+        fp8=fp8,
     )
+    if known:
+        reported = {field: getattr(target, field) for field in _REPORTED}
+        target = msgspec.structs.replace(known, **reported)
     return Card(target, properties.total_memory)
 
 

@@ -6,3 +6,7 @@ warp_size: 32
 shared_memory_bytes: 101376
 compute_units: 188
 fp8: e4m3fn
+fp4_dot: scaled
+only_on_silicon:
+  - what the FP4 matrix instruction (block_scale mma) computes, which is emulated elsewhere
+  - that the code built for sm_120 loads and is right

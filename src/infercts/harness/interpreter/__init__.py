@@ -12,6 +12,8 @@ import warnings
 from types import ModuleType
 from typing import Any
 
+import numpy as np
+
 from infercts.errors import InputError
 from infercts.harness.autotuning import first_config_that
 
@@ -27,14 +29,16 @@ def install() -> None:
     os.environ["TRITON_INTERPRET"] = "1"
     from triton.runtime import Autotuner, interpreter
 
-    from infercts.harness.interpreter import numerics, sanitizer
+    from infercts.harness.interpreter import numerics, sanitizer, scaled_dot
 
     numerics.install(interpreter)
     sanitizer.install(interpreter)
+    scaled_dot.install(interpreter)
     Autotuner.run = first_config_that(lambda _: True)
     _allow_runtime_ranges(interpreter)
     _type_comparisons(interpreter)
     _drop_idle_work(interpreter)
+    _reduce_xor_at_once(interpreter)
     _hush_numpy(interpreter.GridExecutor)
 
 
@@ -84,6 +88,20 @@ def _drop_idle_work(interpreter: ModuleType) -> None:
         return launch(self, *args, **kwargs)
 
     function.__call__, executor.__call__ = call_patching_once, launch_afresh
+
+
+def _reduce_xor_at_once(interpreter: ModuleType) -> None:
+    """tl.sort is made of xor reductions, which would run element by element in Python."""
+    apply = interpreter.ReduceOps.apply_impl
+
+    def apply_quickly(self: Any, tensors: Any) -> Any:
+        if self.combine_fn != interpreter.tl.standard._xor_combine:
+            return apply(self, tensors)
+        (tensor,) = tensors
+        reduced = np.bitwise_xor.reduce(tensor.handle.data, self.axis, keepdims=self.keep_dims)
+        return self.to_tensor(reduced, tensor.dtype)
+
+    interpreter.ReduceOps.apply_impl = apply_quickly
 
 
 def _hush_numpy(executor: Any) -> None:

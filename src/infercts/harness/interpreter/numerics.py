@@ -36,7 +36,7 @@ def _values_by_code(name: str) -> NDArray[np.float32]:
     return torch.from_numpy(codes).view(dtype).float().numpy()
 
 
-def _decode(value: Any) -> Any:
+def decode(value: Any) -> Any:
     if not _is_coded(value):
         return value
     return TensorHandle(_values_by_code(value.dtype.scalar.name)[value.data], tl.float32)
@@ -57,7 +57,7 @@ def _encode(data: NDArray[Any], target: Any, toward_zero: bool = False) -> Any:
 
 
 def _convert(source: Any, target: Any, toward_zero: bool = False) -> Any:
-    data = _decode(source).data
+    data = decode(source).data
     if target.name in _CODED or (toward_zero and target.name == "fp16"):
         return _encode(data, target, toward_zero)
     return TensorHandle(data.astype(_get_np_dtype(target)), target)
@@ -69,7 +69,7 @@ def _in_fp32(operation: Callable[..., Any], typed_by: int) -> Callable[..., Any]
     def corrected(builder: Any, *args: Any) -> Any:
         if not any(map(_is_coded, args)):
             return operation(builder, *args)
-        result, like = operation(builder, *map(_decode, args)), args[typed_by]
+        result, like = operation(builder, *map(decode, args)), args[typed_by]
         if result.data.dtype == np.bool_ or not _is_coded(like):
             return result
         return _encode(result.data, like.dtype.scalar)
@@ -96,7 +96,7 @@ def _reduced_in_fp32(reduction: Callable[..., Any]) -> Callable[..., Any]:
                 return result
             return _retyped(result, _encode(result.handle.data, tensor.dtype))
 
-        wide = _retyped(tensor, _decode(tensor.handle))
+        wide = _retyped(tensor, decode(tensor.handle))
         results = reduction(reducer, wide, *args, **kwargs)
         if isinstance(results, list | tuple):
             return tuple(map(narrowed, results))

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from infercts.kernels.arguments import (
-    HALF_TYPES,
+    FLOAT_TYPES,
     INDEX_TYPES,
     Operands,
     ceil_div,
@@ -19,7 +19,6 @@ from infercts.protocol import SconvBatch, SconvStream
 
 _METADATA_TOKENS = 128
 _TILE_TOKENS, _TILE_CHANNELS = 8, 256
-_FLOAT_TYPES = (*HALF_TYPES, torch.float32)
 
 
 def sconv_seq_metadata(
@@ -85,8 +84,8 @@ def _validate(
     x: Tensor, weight: Tensor, state: Tensor, out: Tensor, batch: SconvBatch, stream: SconvStream
 ) -> None:
     operands = Operands()
-    operands.check("x", x, "tokens, channels", _FLOAT_TYPES)
-    operands.check("weight", weight, "channels, taps", _FLOAT_TYPES)
+    operands.check("x", x, "tokens, channels", FLOAT_TYPES)
+    operands.check("weight", weight, "channels, taps", FLOAT_TYPES)
     operands.check("state", state, "pages, heads, page size, columns", (x.dtype,))
     operands.check("out", out, "tokens, channels", (x.dtype,))
     for name in "positions", "slot_mapping", "seq_idx", "query_start":

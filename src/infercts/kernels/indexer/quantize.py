@@ -1,0 +1,117 @@
+"""Launches the three writers of MXFP4."""
+
+import torch
+from torch import Tensor
+
+from infercts.kernels.arguments import (
+    FLOAT_TYPES,
+    INDEX_TYPES,
+    Operands,
+    ceil_div,
+    require,
+    require_count,
+    require_runnable,
+)
+from infercts.kernels.indexer.quantize_kernel import quantize, quantize_queries, store_keys
+from infercts.kernels.indexer.validate import BYTES, check_cache, check_queries, require_head_size
+from infercts.protocol import IndexerQueries, PageLayout
+
+_GROUPS, _QUERY_ROWS, _KEY_TOKENS = 128, 32, 8  # of one program
+
+
+def mxfp4_quantize(x: Tensor, values: Tensor, scales: Tensor) -> None:
+    """x [..., D] into e2m1 pairs [..., D / 2] and e8m0 scales [..., D / 32]."""
+    require(isinstance(x, Tensor) and x.dim() > 0, "x must be a tensor of at least one dimension")
+    leading, operands = "".join(f"dimension {dim}, " for dim in range(x.dim() - 1)), Operands()
+    operands.check("x", x, f"{leading}D", FLOAT_TYPES)
+    operands.check("values", values, f"{leading}D / 2", BYTES)
+    operands.check("scales", scales, f"{leading}D / 32", BYTES)
+    size, widths = x.shape[-1], (values.shape[-1], scales.shape[-1])
+    require(size % 32 == 0, f"x's last dimension must be a multiple of 32, not {size}")
+    require(
+        widths == (size // 2, size // 32),
+        f"values and scales must be {size // 2} and {size // 32} wide, not {widths}",
+    )
+    require_runnable(x)
+    if not x.numel():
+        return
+    quantize[(ceil_div(scales.numel(), _GROUPS),)](
+        x, _by_group(x, 32), x.stride(-1), values, _by_group(values, 16), values.stride(-1),
+        scales, scales.stride(), tuple(scales.shape), scales.numel(), GROUPS=_GROUPS,
+    )  # fmt: skip
+
+
+def _by_group(tensor: Tensor, group: int) -> tuple[int, ...]:
+    return *tensor.stride()[:-1], tensor.stride(-1) * group
+
+
+def _check_rope(operands: Operands, positions: Tensor, cos_sin: Tensor, head_size: int) -> int:
+    """Returns the rotary dimensions."""
+    operands.check("positions", positions, "tokens", INDEX_TYPES)
+    operands.check("cos_sin", cos_sin, "positions, rotary", FLOAT_TYPES)
+    rotary = cos_sin.shape[1]
+    require(
+        rotary % 2 == 0 and rotary <= head_size,
+        f"cos_sin must have an even width of at most {head_size}, not {rotary}",
+    )
+    return rotary
+
+
+def indexer_q_quantize(
+    q: Tensor,
+    positions: Tensor,
+    cos_sin: Tensor,
+    weights: Tensor,
+    weight_scale: float,
+    out: IndexerQueries,
+) -> None:
+    """Rotate and quantise q [T, H, D], and scale its weights [T, H], into `out`."""
+    operands = Operands()
+    operands.check("q", q, "tokens, heads, head size", (torch.bfloat16,))
+    operands.check("the input weights", weights, "tokens, heads", FLOAT_TYPES)
+    tokens, heads, size = q.shape
+    out_size = check_queries(operands, out)
+    require(out_size == size, f"q has heads of {size} elements, but values holds {out_size}")
+    rotary = _check_rope(operands, positions, cos_sin, size)
+    require_runnable(q)
+    if not tokens:
+        return
+    quantize_queries[(ceil_div(tokens * heads, _QUERY_ROWS),)](
+        q, *q.stride(), positions, *positions.stride(), cos_sin, *cos_sin.stride(),
+        weights, *weights.stride(), float(weight_scale), out.values, *out.values.stride(),
+        out.scales, *out.scales.stride(), out.weights, *out.weights.stride(), tokens,
+        HEADS=heads, SIZE=size, ROTARY=rotary, ROWS=_QUERY_ROWS,
+    )  # fmt: skip
+
+
+def indexer_k_store(
+    k: Tensor,
+    positions: Tensor,
+    cos_sin: Tensor,
+    norm_weight: Tensor,
+    eps: float,
+    cache: Tensor,
+    layout: PageLayout,
+    slot_mapping: Tensor,
+    ratio: int,
+) -> None:
+    """Normalise, rotate and quantise the last token of each group of `ratio`, into its slot."""
+    operands = Operands()
+    operands.check("k", k, "tokens, head size", (torch.bfloat16,))
+    operands.check("norm_weight", norm_weight, "head size", FLOAT_TYPES)
+    operands.check("slot_mapping", slot_mapping, "tokens", INDEX_TYPES)
+    tokens, size = k.shape
+    require_head_size("k", size)
+    require_count("ratio", ratio, least=1)
+    rotary = _check_rope(operands, positions, cos_sin, size)
+    pages = check_cache(operands, cache, layout, size)
+    require_runnable(k)
+    if not tokens:
+        return
+    store_keys[(ceil_div(tokens, _KEY_TOKENS),)](
+        k, *k.stride(), positions, *positions.stride(), cos_sin, *cos_sin.stride(),
+        norm_weight, *norm_weight.stride(), float(eps), cache, cache.stride(0),
+        slot_mapping, *slot_mapping.stride(), tokens,
+        RATIO=int(ratio), ENTRIES=pages.entries, SIZE=size, TILE=pages.tile,
+        ROTARY=rotary, TOKENS=_KEY_TOKENS,
+    )  # fmt: skip
