@@ -36,6 +36,9 @@ class Draws:
         unit = torch.rand(shape, dtype=torch.float64, generator=self._generator)
         return low + (high - low) * unit
 
+    def bytes(self, low, high, *shape):
+        return torch.randint(low, high, shape, dtype=torch.uint8, generator=self._generator)
+
     def permutation(self, count):
         return self.uniform(0, 1, count).argsort()
 

@@ -1,0 +1,37 @@
+"""The two comparisons that the indexer's cases share: MXFP4 bytes, and selections."""
+
+import torch
+
+from infercts.harness.checks import Mismatch, assert_identical, first_true
+from reference.mxfp4 import is_zero_group, meaningful_bits
+from reference.selection import misselection
+
+STALE = 7_654_321  # what index outputs start as: neither an index nor -1
+LARGEST_SCALE = 252  # that logits are promised for
+
+
+def stale_indices(stage, name, rows, k, far=False):
+    return stage.input(name, torch.full((rows, k), STALE, dtype=torch.int32), far, writable=True)
+
+
+def assert_selection(name, picked, scores, eligible, locate, tolerance=0.0):
+    if wrong := misselection(scores, eligible, picked, tolerance):
+        row, what = wrong
+        raise Mismatch(f"{name}[{row}] ({locate(row)}): {what}")
+
+
+def bits_that_count(values, scales):
+    """Masks for a fused writer's bytes: not a zero's sign, nor the scale of a group of zeros."""
+    return meaningful_bits(values), torch.full_like(scales, 255).masked_fill(
+        is_zero_group(values), 0
+    )
+
+
+def assert_bytes(name, got, want, counting, locate=None):
+    """Identical in the bits that count. A scale that does not count must still be usable."""
+    if got.shape == want.shape and got.dtype == want.dtype:
+        if (unusable := (counting == 0) & (got > LARGEST_SCALE)).any():
+            at = first_true(unusable)
+            raise Mismatch(f"{name}{list(at)}, the scale of a group of zeros, is {int(got[at])}")
+        got = torch.where((got ^ want) & counting == 0, want, got)
+    assert_identical(name, got, want, locate)

@@ -1,0 +1,89 @@
+"""Pages of MXFP4 keys in device memory, as an engine keeps them among other layers' pages."""
+
+import pytest
+import torch
+
+from infercts import PageLayout
+from infercts.harness.memory import Layout, first_far_page
+from infercts.protocol import Condition
+from reference.mxfp4 import natural_pages, preshuffled_pages
+from suite.drawing import Draws
+
+_UNIT = 576  # bytes; each page is padded to a multiple, and one more unit belongs to another layer
+LAYOUTS = ("natural", "preshuffled")
+BLOCKS = (64, 128, 256)  # tokens, for which a cache holds one page
+# Only the preshuffled layout is CDNA4's own.
+each_layout = pytest.mark.parametrize(
+    "layout", ["natural", pytest.param("preshuffled", marks=pytest.mark.cdna4)]
+)
+
+
+def usual_layout(rig, *scopes):
+    """The backend's own; else the target's, unless a scope leaves that out."""
+    if hasattr(rig.backend, "pack_indexer_cache"):
+        return "own"
+    allowed = [kind for kind in LAYOUTS if not any(kind in scope.without for scope in scopes)]
+    usual = rig.target.indexer_layout
+    return usual if usual in allowed or not allowed else allowed[0]
+
+
+def pack_pages(backend, device, values, scales, layout: PageLayout):
+    if layout.kind == "own":
+        return backend.pack_indexer_cache(values.to(device), scales.to(device), layout).cpu()
+    if layout.kind == "preshuffled":
+        return preshuffled_pages(values, scales, layout.heads)
+    return natural_pages(values, scales)
+
+
+def unwritten_entries(stage, seed, pages, entries, head_size):
+    """Values and scales. Without poison they are large keys, which a stray read would select."""
+    shapes = (pages, entries, head_size // 2), (pages, entries, head_size // 32)
+    if Condition.POISON in stage:
+        return [stage.blank(shape, torch.uint8) for shape in shapes]
+    draws = Draws(seed)
+    return draws.bytes(0, 256, *shapes[0]), draws.bytes(133, 136, *shapes[1])
+
+
+class Pool:
+    """Caches [pages, E, bytes] that share a block table: side by side in each block, or apart."""
+
+    def __init__(self, stage, caches, *, far, first_page=0, writable=False, beside=0):
+        """`beside` is the size of a page that comes first in each block, and is not the case's."""
+        self._stage, self._shapes = stage, [cache.shape for cache in caches]
+        far = far and Condition.HUGE_OFFSETS in stage and not first_page
+        if Condition.STRIDED_CACHE in stage:
+            self._block_major(caches, Layout(far=far, first_row=first_page), writable, beside)
+        else:
+            # Several pools of that size would not fit a worker's share of the card.
+            first_page = first_far_page(caches[0][0]) if far and len(caches) == 1 else first_page
+            layout, self._columns = Layout(first_row=first_page), None
+            self.caches = [
+                stage.place(f"cache {n}", cache, layout, writable) for n, cache in enumerate(caches)
+            ]
+        self.first_page = first_page
+
+    def _block_major(self, caches, layout, writable, beside):
+        self._columns, start = [], -(-beside // _UNIT) * _UNIT
+        for cache in caches:
+            self._columns.append(slice(start, start + cache[0].numel()))
+            start += -(-cache[0].numel() // _UNIT) * _UNIT
+        self._before = self._stage.blank((len(caches[0]), start + _UNIT), torch.uint8)
+        if Condition.POISON not in self._stage:
+            self._before.fill_(0x85)  # a stray store of 0 must show
+        for columns, cache in zip(self._columns, caches, strict=True):
+            self._before[:, columns] = cache.flatten(1)
+        self.caches = self._views(self._stage.place("pool", self._before, layout, writable))
+
+    def _views(self, pool):
+        pairs = zip(self._columns, self._shapes, strict=True)
+        return [pool[:, columns].unflatten(1, shape[1:]) for columns, shape in pairs]
+
+    def read(self):
+        """The caches as they are now, and how many of the pool's other bytes have changed."""
+        if self._columns is None:
+            return [self._stage.read(f"cache {n}") for n in range(len(self.caches))], 0
+        pool = self._stage.read("pool")
+        changed = pool != self._before
+        for columns in self._columns:
+            changed[:, columns] = False
+        return self._views(pool), int(changed.sum())

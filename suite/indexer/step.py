@@ -1,0 +1,246 @@
+"""Lays a problem out as one engine step, and puts the backend on trial with it."""
+
+from functools import cache, partial
+
+import torch
+from msgspec.structs import replace
+
+from infercts import IndexerBatch, IndexerQueries, PageLayout, Planning, Selection
+from infercts.harness.checks import Mismatch, assert_within
+from infercts.protocol import Condition
+from reference import indexer
+from reference.selection import LAYER_TOLERANCE
+from suite.batching import assign_pages, int32, padding_rows, seat_requests, starts_of
+from suite.drawing import Draws
+from suite.indexer.checks import STALE, assert_selection, stale_indices
+from suite.indexer.pool import Pool, pack_pages, unwritten_entries
+from suite.indexer.problem import Problem
+
+_ROWS_PAST_THE_STEP = 2
+
+
+def check_indexer(rig, case, smaller=None, *, numbers=None):
+    """Returns each layer's logits or selected scores. `numbers` stands in for the case's seed."""
+    scope = rig.scope(case.operation)
+    case = case.settled(rig, scope)
+    rig.require_in_scope(case.outside(scope))
+    problem = cache(lambda: Problem(case, rig.seed + (case.seed if numbers is None else numbers)))
+    target, outcome = replace(rig.target, fp4_dot=case.fp4_dot or rig.target.fp4_dot), []
+
+    def attempt(stage):
+        step = Step(stage, problem(), rig.backend, target)
+        share = stage.run(step.launch, step.check, plan=step.plan, earlier=step.earlier)
+        outcome[:] = step.outcome
+        return share
+
+    instead = smaller and partial(check_indexer, rig, smaller)
+    rig.trial(case, attempt, conditions_of(case), large=case.is_large, smaller=instead)
+    return outcome
+
+
+def conditions_of(case):
+    """Engines capture decode steps alone."""
+    return case.conditions - ({Condition.GRAPH} if case.decodes < len(case.requests) else set())
+
+
+class Batches:
+    """The step's requests as an engine seats them, and the batch of each ratio."""
+
+    def __init__(self, stage, case, draws):
+        self._stage, self._case = stage, case
+        self.seats = seat_requests(stage, len(case.requests))
+        self._requests = [(0, 0) if n is None else case.requests[n] for n in self.seats]
+        new_tokens = [new for new, _ in self._requests]
+        self._longest, self.real_rows = max(new_tokens), sum(new_tokens)
+        self._decodes = [*self.seats, len(case.requests)].index(case.decodes)  # seats before it
+        self.rows = self.real_rows + padding_rows(stage, draws)
+        # A graph for uniform decodes keeps the rows of the requests that pad it.
+        is_uniform = (
+            set(new_tokens) <= {0, self._longest} and new_tokens == sorted(new_tokens)[::-1]
+        )
+        self._captured = [(new, new) for new in new_tokens[::-1]]
+        if is_uniform and self._decodes == len(self.seats):
+            self.rows = self._longest * len(self.seats)
+            self._captured = [(self._longest, self._longest)] * len(self.seats)
+        elif self._decodes < len(self.seats):
+            self._captured = [(new, new) for new in new_tokens]
+        spans = [range(end) for _, end in self._requests]
+        self.table, self.pages = assign_pages(stage, draws, spans, case.block)
+
+    def _lengths(self, requests, ratios):
+        contents = {
+            "query_start_loc": starts_of([new for new, _ in requests]),
+            "seq_lens": int32([end for _, end in requests]),
+        }
+        seen = [position + 1 for new, end in requests for position in range(end - new, end)]
+        padded = int32(seen + [0] * (self.rows - len(seen)))
+        return contents | {f"ends at ratio {ratio}": padded // ratio for ratio in ratios}
+
+    def place(self, ratios, first_page):
+        """Each ratio's batch; and another step's contents, with nothing cached."""
+        stage, loose = self._stage, Condition.PADDING in self._stage
+        contents = self._lengths(self._requests, ratios) | {"block_table": self.table + first_page}
+        placed = {name: stage.input(name, values) for name, values in contents.items()}
+        longest = max(end for _, end in self._requests)
+        batches = {
+            ratio: IndexerBatch(
+                query_start_loc=placed["query_start_loc"],
+                seq_lens=placed["seq_lens"],
+                block_table=placed["block_table"],
+                ends=placed[f"ends at ratio {ratio}"],
+                ratio=ratio,
+                num_decodes=self._decodes,
+                max_query_len=self._longest,
+                max_seq_len=self.table.shape[1] * self._case.block if loose else longest,
+            )
+            for ratio in ratios
+        }
+        return batches, self._lengths(self._captured, ratios)
+
+    def fill(self, whole, per_request, entries):
+        """Puts each request's entries into whole [pages, entries, ...]."""
+        for pages, seat in zip(self.table.long(), self.seats, strict=True):
+            if seat is not None:
+                entry = torch.arange(len(per_request[seat]))
+                whole[pages[entry // entries], entry % entries] = per_request[seat]
+
+
+class Step:
+    def __init__(self, stage, problem, backend, target):
+        self._stage, self._problem, self._backend, self._target = stage, problem, backend, target
+        case = self._case = problem.case
+        self._layout = PageLayout(case.layout, case.heads)
+        seating = self._seating = Batches(stage, case, Draws(problem.seed + case.seed))
+        caches = [self._pages(*contents) for contents in problem.caches]
+        pool = Pool(stage, caches, far=case.far == "cache", first_page=case.first_page)
+        self._caches = pool.caches
+        ratios = sorted({ratio for _, ratio in case.layers})
+        self._batches, self.earlier = seating.place(ratios, pool.first_page)
+        self._queries = [self._place_queries(n, x) for n, x in enumerate(problem.layers)]
+        self._outs = [self._place_out(n, layer) for n, layer in enumerate(problem.layers)]
+        self._selections = dict.fromkeys(ratios, Selection(case.k))
+        if case.has_candidates:
+            self._place_candidates()
+        self.outcome, self._tied_pools = [], torch.zeros(seating.rows, dtype=torch.bool)
+
+    def _pages(self, ratio, keys):
+        stage, case, seating = self._stage, self._case, self._seating
+        entries = case.block // ratio
+        parts = unwritten_entries(stage, self._problem.seed, seating.pages, entries, case.head_size)
+        for whole, per_request in zip(parts, zip(*keys, strict=True), strict=True):
+            seating.fill(whole, per_request, entries)
+        return pack_pages(self._backend, stage.device, *parts, self._layout)
+
+    def _padded(self, rows):
+        padding = self._seating.rows - len(rows), *rows.shape[1:]
+        return torch.cat([rows, self._stage.blank(padding, rows.dtype)])
+
+    def _place_queries(self, number, layer):
+        placed = {}
+        for name, parts in zip(
+            ("values", "scales", "weights"), zip(*layer.queries, strict=True), strict=True
+        ):
+            far = self._case.far == "queries" and name == "values" and number == 0
+            placed[name] = self._stage.input(
+                f"{name} {number}", self._padded(torch.cat(parts)), far
+            )
+        return IndexerQueries(**placed)
+
+    def _place_out(self, number, layer):
+        name, rows = f"{layer.role} {number}", self._seating.rows
+        far = self._case.far == "out" and number == 0
+        if layer.role == "logits":
+            width = self._batches[layer.ratio].max_seq_len // layer.ratio
+            return self._stage.output(name, (rows, width), torch.float32, far)
+        spare = _ROWS_PAST_THE_STEP * (Condition.PADDING in self._stage or not far)
+        return stale_indices(self._stage, name, rows + spare, self._case.k, far)
+
+    def _place_candidates(self):
+        stage, case, rows = self._stage, self._case, self._seating.rows
+        first = next(layer for layer in self._problem.layers if layer.role != "dense")
+        if first.role == "source":
+            candidates = stale_indices(stage, "candidates", rows, case.pool)
+        else:
+            idle = torch.full((rows - self._seating.real_rows, case.pool), -1, dtype=torch.int32)
+            candidates = stage.input(
+                "candidates", torch.cat([self._problem.candidates(first), idle])
+            )
+            self.earlier["candidates"] = torch.arange(case.pool).int().expand(rows, -1)
+        self._selections[first.ratio] = Selection(case.k, candidates, case.candidate_block)
+
+    def plan(self):
+        """A plan for each ratio, which its layers share."""
+        case, plans = self._case, dict.fromkeys(self._batches)
+        planning = Planning(
+            self._target,
+            self._stage.workspace(),
+            splits=case.splits,
+            logits_budget=case.logits_budget,
+            chunk_starts=case.chunk_starts,
+            gather=case.gather,
+            gather_rows=case.gather_rows,
+        )
+        for ratio, batch in self._batches.items():
+            if hasattr(self._backend, "plan_indexer"):
+                n, layer = next(x for x in enumerate(self._problem.layers) if x[1].ratio == ratio)
+                selection = None if layer.role == "logits" else self._selections[ratio]
+                arguments = self._queries[n], self._caches[layer.cache], self._layout, batch
+                plans[ratio] = self._backend.plan_indexer(*arguments, selection, planning)
+        return plans
+
+    def launch(self, plans):
+        for layer, queries, out in zip(
+            self._problem.layers, self._queries, self._outs, strict=True
+        ):
+            ratio = layer.ratio
+            common = queries, self._caches[layer.cache], self._layout, out, self._batches[ratio]
+            if layer.role == "logits":
+                self._backend.indexer_logits(*common, plans[ratio])
+            else:
+                selection = self._selections[ratio]
+                self._backend.indexer_layer(*common, selection, layer.role, plans[ratio])
+
+    def check(self, _):
+        self.outcome, shares = [], []
+        for number, layer in enumerate(self._problem.layers):
+            check = self._check_logits if layer.role == "logits" else self._check_layer
+            shares.append(check(f"{layer.role} {number}", layer))
+        return shares[0]
+
+    def _check_logits(self, name, layer):
+        """Columns past a row's end are unspecified."""
+        want, ends = layer.logits, torch.cat(layer.ends)
+        unseen = torch.arange(want.shape[1]) >= ends[:, None]
+        out = torch.nn.functional.pad(self._stage.read(name), (0, 1))
+        got, want = (x[: len(want), : want.shape[1]].masked_fill(unseen, 0) for x in (out, want))
+        bound = torch.zeros_like(want) if self._problem.is_exact else layer.bound
+        self.outcome.append(got)
+
+        def locate(index):
+            return f"{self._problem.locate(index[0])}, entry {index[1]}"
+
+        return assert_within("logits", got, want, bound, locate)
+
+    def _check_layer(self, name, layer):
+        case, rows, out = self._case, self._seating.rows, self._stage.read(name)
+        if (out[rows:] != STALE).any():
+            raise Mismatch(f"{name}: rows past the step's {rows} were overwritten")
+        padding = 0, rows - self._seating.real_rows
+        ends = torch.nn.functional.pad(torch.cat(layer.ends), padding)
+        scores = indexer.visible(torch.nn.functional.pad(layer.logits, (0, 0, *padding)), ends)
+        tolerance, locate = 0.0 if self._problem.is_exact else LAYER_TOLERANCE, self._problem.locate
+        if layer.role == "source":
+            best = indexer.block_scores(scores, ends, case.candidate_block)
+            pool = self._stage.read("candidates")
+            assert_selection("candidates", pool, best, best > -torch.inf, locate, tolerance)
+            last = best.topk(min(case.pool, best.shape[1])).values[:, -1:]
+            self._tied_pools = ((best >= last) & (best > -torch.inf)).sum(1) > case.pool
+        elif layer.role == "consumer":
+            pool = self._stage.read("candidates")
+            scores = indexer.among_candidates(scores, pool, case.candidate_block)
+        assert_selection(name, out[:rows], scores, scores > -torch.inf, locate, tolerance)
+        picked = out[: self._seating.real_rows].long()
+        selected = scores.gather(1, picked.clamp(min=0)).masked_fill(picked < 0, -torch.inf)
+        if layer.role == "consumer":
+            selected[self._tied_pools[: len(picked)]] = torch.nan
+        self.outcome.append(selected.sort(1).values)
