@@ -16,7 +16,10 @@ from infercts.errors import InputError, unknown
 from infercts.protocol import OPERATIONS, Condition, Scope
 
 DEFAULT_BACKEND = "builtin"
-_BUILT_IN = {"builtin": "infercts.backends.builtin"}
+_BUILT_IN = {
+    "builtin": "infercts.backends.builtin",
+    "torch": "infercts.backends.plain",
+}
 _NO_TRITON = (
     "it needs Triton, which is not installed. With CUDA or no GPU, `pip install 'triton>=3.6'`; "
     "with ROCm, use the Triton that comes with ROCm's torch"
