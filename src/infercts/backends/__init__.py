@@ -19,6 +19,12 @@ DEFAULT_BACKEND = "builtin"
 _BUILT_IN = {
     "builtin": "infercts.backends.builtin",
     "torch": "infercts.backends.plain",
+    "vllm": "infercts.backends.peers.vllm_ops:Default",
+    "vllm-flash": "infercts.backends.peers.vllm_ops:Flash",
+    "vllm-persistent-topk": "infercts.backends.peers.vllm_ops:PersistentTopk",
+    "vllm-row-topk": "infercts.backends.peers.vllm_ops:RowTopk",
+    "vllm-prefill-topk": "infercts.backends.peers.vllm_ops:PrefillTopk",
+    "aiter": "infercts.backends.peers.aiter_ops:Default",
 }
 _NO_TRITON = (
     "it needs Triton, which is not installed. With CUDA or no GPU, `pip install 'triton>=3.6'`; "

@@ -1,0 +1,24 @@
+"""The backend that calls an installed aiter, AMD's kernel library."""
+
+from collections.abc import Iterator
+
+from infercts.backends.peers.aiter_ops import attention, indexer
+from infercts.backends.peers.library import Adapter, Library, Peer, card, on_gfx950
+
+
+class Default(Peer):
+    # PyPI's `aiter` is another project, which has no `ops`.
+    library = Library(
+        "aiter (github.com/ROCm/aiter)",
+        "aiter.ops",
+        "amd-aiter",
+        switches=("AITER_TRITON_ONLY", "CU_NUM"),
+    )
+
+    def adapters(self) -> Iterator[Adapter]:
+        target = card()
+        if target and not target.is_amd:  # its launches pass options that only AMD's Triton knows
+            raise RuntimeError("its kernels need an AMD GPU, or TRITON_INTERPRET=1")
+        yield attention.ADAPTER
+        if on_gfx950():
+            yield from (indexer.K_STORE, indexer.Q_QUANTIZE, indexer.LOGITS)

@@ -1,0 +1,26 @@
+"""aiter's Triton attention, which chooses its own splits and allocates their scratch."""
+
+from torch import Tensor
+
+from infercts.backends.peers.attention import varlen_arguments
+from infercts.backends.peers.library import Adapter, entry
+from infercts.protocol import AttentionBatch, Scope, Scoring
+
+_ATTENTION = "aiter.ops.triton.attention.unified_attention.unified_attention"
+
+
+def paged_attention(
+    q: Tensor,
+    k_cache: Tensor,
+    v_cache: Tensor,
+    out: Tensor,
+    batch: AttentionBatch,
+    scoring: Scoring,
+    step: None,
+) -> None:
+    arguments = varlen_arguments(q, k_cache, v_cache, out, batch, scoring)
+    entry(_ATTENTION)(**arguments, sinks=scoring.sinks, max_seqlen_k=batch.max_seq_len)
+
+
+# The kernel has one head size, and takes no stride for a head's elements.
+ADAPTER = Adapter(paged_attention, (_ATTENTION,), Scope(without=("diffkv", "odd-strides")))

@@ -1,0 +1,87 @@
+"""Finds a library's entry points, and gathers their adapters into a backend."""
+
+import functools
+import importlib
+import os
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from importlib import metadata
+from typing import Any
+
+from infercts.protocol import Scope
+from infercts.targets import Target
+from infercts.targets.detect import detect_card
+
+
+@functools.cache
+def entry(name: str) -> Any:
+    """The module attribute with this dotted name."""
+    module, _, attribute = name.rpartition(".")
+    return getattr(importlib.import_module(module), attribute)
+
+
+def card() -> Target | None:
+    """The GPU that kernels run on. None under the interpreter."""
+    found = None if os.environ.get("TRITON_INTERPRET") == "1" else detect_card()
+    return found.target if found else None
+
+
+def on_gfx950() -> bool:
+    target = card()
+    return target is not None and target.arch == "gfx950"
+
+
+@dataclass(frozen=True)
+class Adapter:
+    """One operation. The function and its planner have the names that the protocol gives them."""
+
+    function: Callable[..., Any]
+    calls: tuple[str, ...]  # dotted names
+    scope: Scope
+    planner: Callable[..., Any] | None = None
+
+
+@dataclass(frozen=True)
+class Library:
+    title: str
+    package: str
+    distribution: str
+    switches: tuple[str, ...]
+
+    def require(self) -> None:
+        try:
+            importlib.import_module(self.package)
+        except ModuleNotFoundError as problem:
+            if not f"{self.package}.".startswith(f"{problem.name}."):
+                raise
+            raise ImportError(f"it needs {self.title}, which is not installed") from None
+
+    def version(self) -> str:
+        try:
+            return metadata.version(self.distribution)
+        except metadata.PackageNotFoundError:
+            return "unknown"  # a source tree on the path
+
+
+class Peer:
+    """A backend with those of a library's operations that this machine can run."""
+
+    library: Library
+
+    def __init__(self) -> None:
+        self.library.require()
+        self.version = self.library.version()
+        self.switches = self.library.switches
+        self.supports: dict[str, Scope] = {}
+        self.entry_points: dict[str, str] = {}
+        for adapter in self.adapters():
+            for name in adapter.calls:
+                entry(name)  # a broken install is one error now, and not a failure of every case
+            operation = adapter.function.__name__
+            self.supports[operation] = adapter.scope
+            self.entry_points[operation] = ", ".join(adapter.calls)
+            for function in filter(None, (adapter.function, adapter.planner)):
+                setattr(self, function.__name__, function)
+
+    def adapters(self) -> Iterable[Adapter]:
+        raise NotImplementedError

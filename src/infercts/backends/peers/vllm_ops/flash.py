@@ -1,0 +1,62 @@
+"""vLLM's build of FlashAttention, in the version that vLLM chooses for the card."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from infercts.backends.peers.attention import varlen_arguments
+from infercts.backends.peers.library import Adapter, entry
+from infercts.protocol import AttentionBatch, Planning, Scope, Scoring, Unsupported
+
+_ATTENTION = "vllm.vllm_flash_attn.flash_attn_varlen_func"
+_VERSION = "vllm.v1.attention.backends.fa_utils.get_flash_attn_version"
+_HEAD_SIZES = tuple(range(8, 257, 8))
+_MOST_HEADS_WITH_SINKS = 64
+
+
+def plan_attention(
+    q: Tensor,
+    k_cache: Tensor,
+    v_cache: Tensor,
+    batch: AttentionBatch,
+    scoring: Scoring,
+    planning: Planning,
+) -> dict[str, Any]:
+    """Keywords for the launch. No splits leaves their count to FlashAttention."""
+    sinks, splits = scoring.sinks, planning.splits or 0
+    sizes = {"head_size": q.shape[2], "head_size_v": v_cache.shape[3]}
+    version = entry(_VERSION)(**sizes, has_sinks=sinks is not None)
+    step = {"fa_version": version, "num_splits": int(splits == 1) if version == 2 else splits}
+    if sinks is not None:
+        step["s_aux"] = planning.workspace(sinks.shape, torch.bfloat16).copy_(sinks)
+        if len(sinks) > _MOST_HEADS_WITH_SINKS or not torch.equal(step["s_aux"].float(), sinks):
+            raise Unsupported(f"it takes up to {_MOST_HEADS_WITH_SINKS} sinks, exact in bf16")
+    return step
+
+
+def paged_attention(
+    q: Tensor,
+    k_cache: Tensor,
+    v_cache: Tensor,
+    out: Tensor,
+    batch: AttentionBatch,
+    scoring: Scoring,
+    step: dict[str, Any],
+) -> None:
+    arguments = varlen_arguments(q, k_cache, v_cache, out, batch, scoring)
+    entry(_ATTENTION)(**arguments, **step, max_seqlen_k=batch.max_seq_len)
+
+
+def adapter() -> Adapter:
+    version = entry(_VERSION)()
+    if version is None:
+        raise RuntimeError("vLLM has no FlashAttention for this GPU")
+    # It checks for unit last strides, and reads an fp8 cache only with fp8 queries.
+    without = "odd-strides", "fp8-cache"
+    if version == 2:
+        scope = Scope(head_sizes=_HEAD_SIZES, without=(*without, "diffkv", "sinks"))
+    else:
+        pairs = ((192, 128), (64, 128)) if version == 3 else ((192, 128),)
+        scope = Scope(head_sizes=(*_HEAD_SIZES, *pairs), without=without)
+    return Adapter(paged_attention, (_ATTENTION,), scope, plan_attention)

@@ -1,0 +1,40 @@
+"""vLLM's top-k kernels, through the class with which its indexer chooses among them."""
+
+import functools
+from typing import Any, Literal
+
+from torch import Tensor
+
+from infercts.backends.peers.library import Adapter, entry
+from infercts.backends.peers.vllm_ops.workspace import ensure_workspace
+from infercts.protocol import Scope
+
+_CHOOSER = "vllm.model_executor.layers.indexer_topk.SparseIndexerTopk"
+# vLLM clamps lengths at 0 before it calls a kernel, and passes no stride for them.
+_NEVER = "negative-lengths", "odd-strides"
+# Nor for the output, which only the per-row decode path copies into place.
+_DECODE_WITHOUT = {
+    "auto": ("strided-io",),
+    "persistent": ("strided-io", "any-k"),
+    "per_row": (),
+}
+
+
+@functools.cache
+def _chooser(choice: str) -> Any:
+    return entry(_CHOOSER)(choice)
+
+
+def decode_adapter(choice: Literal["auto", "persistent", "per_row"]) -> Adapter:
+    def topk(logits: Tensor, lengths: Tensor, out: Tensor) -> None:
+        ensure_workspace(logits.device)
+        _chooser(choice).forward(logits, lengths[:, None], 1, out, out.shape[1], logits.shape[1])
+
+    return Adapter(topk, (_CHOOSER,), Scope(without=(*_NEVER, *_DECODE_WITHOUT[choice])))
+
+
+def prefill_adapter() -> Adapter:
+    def topk(logits: Tensor, lengths: Tensor, out: Tensor) -> None:
+        _chooser("auto").forward_prefill(logits, None, lengths, out, out.shape[1])
+
+    return Adapter(topk, (_CHOOSER,), Scope(without=(*_NEVER, "strided-io")))
