@@ -6,7 +6,10 @@ import os
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from importlib import metadata
+from operator import attrgetter
 from typing import Any
+
+import torch
 
 from infercts.protocol import Scope
 from infercts.targets import Target
@@ -15,7 +18,9 @@ from infercts.targets.detect import detect_card
 
 @functools.cache
 def entry(name: str) -> Any:
-    """The module attribute with this dotted name."""
+    """The module attribute, or the torch operator, with this dotted name."""
+    if name.startswith("torch.ops."):
+        return attrgetter(name.removeprefix("torch."))(torch)
     module, _, attribute = name.rpartition(".")
     return getattr(importlib.import_module(module), attribute)
 

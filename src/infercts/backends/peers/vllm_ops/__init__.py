@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from infercts.backends.peers.library import Adapter, Library, Peer, card, on_gfx950
+from infercts.backends.peers.library import Adapter, Library, Peer, card, entry, on_gfx950
 from infercts.backends.peers.vllm_ops import attention, flash, layers, sconv, topk, writers
 
 
@@ -14,9 +14,11 @@ class Default(_VllmPeer):
     """What vLLM runs once it is told to use Triton attention."""
 
     def adapters(self) -> Iterator[Adapter]:
+        if not entry("vllm.triton_utils.HAS_TRITON"):
+            raise RuntimeError("vLLM has turned Triton off; with no GPU, set CUDA_VISIBLE_DEVICES=")
         yield from (attention.ADAPTER, sconv.METADATA, sconv.CONVOLUTION)
-        if card():
-            yield topk.decode_adapter("auto")
+        if target := card():
+            yield topk.decode_adapter("per_row" if target.is_amd else "auto")
         if on_gfx950():
             yield from (writers.K_STORE, writers.Q_QUANTIZE, layers.ADAPTER)
 

@@ -11,6 +11,7 @@ from infercts.protocol import AttentionBatch, Planning, Scope, Scoring, Unsuppor
 
 _ATTENTION = "vllm.vllm_flash_attn.flash_attn_varlen_func"
 _VERSION = "vllm.v1.attention.backends.fa_utils.get_flash_attn_version"
+_KERNELS = {2: ("torch.ops._vllm_fa2_C.varlen_fwd",), 3: ("torch.ops._vllm_fa3_C.fwd",)}
 _HEAD_SIZES = tuple(range(8, 257, 8))
 _MOST_HEADS_WITH_SINKS = 64
 
@@ -23,7 +24,7 @@ def plan_attention(
     scoring: Scoring,
     planning: Planning,
 ) -> dict[str, Any]:
-    """Keywords for the launch. No splits leaves their count to FlashAttention."""
+    """Keywords for the launch. 0 splits leaves their count to FlashAttention."""
     sinks, splits = scoring.sinks, planning.splits or 0
     sizes = {"head_size": q.shape[2], "head_size_v": v_cache.shape[3]}
     version = entry(_VERSION)(**sizes, has_sinks=sinks is not None)
@@ -59,4 +60,4 @@ def adapter() -> Adapter:
     else:
         pairs = ((192, 128), (64, 128)) if version == 3 else ((192, 128),)
         scope = Scope(head_sizes=(*_HEAD_SIZES, *pairs), without=without)
-    return Adapter(paged_attention, (_ATTENTION,), scope, plan_attention)
+    return Adapter(paged_attention, (_ATTENTION, *_KERNELS.get(version, ())), scope, plan_attention)
