@@ -1,9 +1,10 @@
 """A conformance test suite for LLM inference hardware.
 
-The names below are all that a backend needs. Submodules are private, apart from the operations
-of `infercts.backends.builtin`.
+The names below are all that a backend needs, and `check_kernels`. Submodules are private, apart
+from the operations of `infercts.backends.builtin` and the names in `infercts.memory`.
 """
 
+from infercts.compiling import check_kernels
 from infercts.protocol import (
     AttentionBatch,
     IndexerBatch,
@@ -30,4 +31,5 @@ __all__ = [
     "Scoring",
     "Selection",
     "Unsupported",
+    "check_kernels",
 ]

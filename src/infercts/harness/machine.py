@@ -14,9 +14,9 @@ from infercts.results.records import Device, Stack
 from infercts.targets import Target
 from infercts.targets.detect import Card, detect_card, driver_version, installed_driver
 
-# A case holds up to two pools of 4.6 GiB, and a worker's context 0.7 GiB.
-_WORKER_DEVICE_BYTES = 10 * 2**30
-_MOST_WORKERS = 16
+# A case holds a pool of 4.6 GiB, and a worker's context 0.7 GiB. The few with two wait their turn.
+_WORKER_DEVICE_BYTES = 6 * 2**30
+_MOST_WORKERS, _MOST_THREADS = 16, 8
 
 
 @dataclass(frozen=True)
@@ -97,6 +97,8 @@ def has_triton() -> bool:
 @functools.cache
 def this_machine() -> Machine:
     """With no GPU this turns the interpreter on, so call it before a backend is imported."""
+    # With a thread on every core, one busy core slows each small operation a hundredfold.
+    torch.set_num_threads(max(1, min(cores() // 2, _MOST_THREADS, torch.get_num_threads())))
     on_purpose = os.environ.get("TRITON_INTERPRET", "").lower() in ("1", "true", "on", "yes", "y")
     if on_purpose:
         os.environ["TRITON_INTERPRET"] = "1"

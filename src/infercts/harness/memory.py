@@ -50,9 +50,16 @@ def nan_byte(dtype: torch.dtype) -> int:
     return 0x80 if dtype == torch.float8_e4m3fnuz else 0xFF
 
 
+class NoRoom(torch.OutOfMemoryError):
+    """The card cannot hold a case's own tensors, which is no fault of the backend."""
+
+
 def _allocate(size: int, device: torch.device, fill: int, sparse: bool) -> Tensor:
     if not sparse or device.type != "cpu":
-        return torch.full((size,), fill, dtype=torch.uint8, device=device)
+        try:
+            return torch.full((size,), fill, dtype=torch.uint8, device=device)
+        except torch.OutOfMemoryError:
+            raise NoRoom(f"the card has no room for a tensor of {size / 2**30:.1f} GiB") from None
     # Address space only: pages that nothing touches cost no memory.
     pool = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS | _MAP_NORESERVE)
     if hasattr(mmap, "MADV_NOHUGEPAGE"):

@@ -1,9 +1,12 @@
 """What a case holds: the backend under test, and the way to put it on trial."""
 
+import gc
 import hashlib
+import time
 import traceback
 from collections.abc import Callable, Iterable
-from typing import Any, NoReturn
+from contextlib import suppress
+from typing import Any, NoReturn, TypeVar
 
 import pytest
 import torch
@@ -11,13 +14,17 @@ import torch
 from infercts.harness.checks import Mismatch
 from infercts.harness.diagnosis import Conditions, explain, needed_conditions
 from infercts.harness.launches import watching_launches
+from infercts.harness.memory import NoRoom
 from infercts.harness.run import RUN
 from infercts.harness.stage import Stage
 from infercts.protocol import Condition, Scope, Unsupported
+from infercts.results.builds import Build
 from infercts.results.records import Evidence, Outcome
 
+Result = TypeVar("Result")
 Attempt = Callable[[Stage], float | None]
 _REFUSALS = Unsupported, pytest.skip.Exception, pytest.xfail.Exception
+_TRIES_FOR_ROOM = 20  # a second apart, while other workers free the card's memory
 
 
 class _TooLarge(BaseException):
@@ -42,6 +49,9 @@ class Rig:
         self.operation: str | None = None
         self.evidence = Evidence.SILICON if self.run.machine.card else Evidence.CPU
         self.bound_used: float | None = None
+        self.kernels: set[str] = set()  # the Triton kernels that the backend launched
+        self.builds: list[Build] = []
+        self.figures: dict[str, float] = {}
         self.skipped_as = Outcome.SKIPPED
 
     def skip(self, outcome: Outcome, reason: str) -> NoReturn:
@@ -83,7 +93,8 @@ class Rig:
             if large and on_cpu and operation in self.run.triton_operations:
                 raise _TooLarge
 
-        def notice_launch() -> None:
+        def notice_launch(kernel: str) -> None:
+            self.kernels.add(kernel)
             self.run.triton_operations.add(operation)
             skip_if_interpreted()
 
@@ -95,6 +106,8 @@ class Rig:
             if smaller is None:
                 self.skip(Outcome.SKIPPED, "too large for Triton's interpreter")
             what = None
+        except NoRoom as shortage:
+            self.skip(Outcome.SKIPPED, str(shortage))
         except _REFUSALS as refusal:
             self.skip(Outcome.UNSUPPORTED, f"{operation} refused input in its scope: {refusal}")
         except Exception as problem:
@@ -110,15 +123,24 @@ class Rig:
             raise CaseFailure(f"{case}\n{what}\n{self._diagnose(attempt, conditions)}")
 
     def _attempt(self, attempt: Attempt, conditions: Conditions) -> float | None:
-        if self.run.machine.card:
-            torch.cuda.empty_cache()  # workers share the card, and pools differ in size
-        return attempt(Stage(conditions, self.device, self.seed))
+        return self.when_there_is_room(lambda: attempt(Stage(conditions, self.device, self.seed)))
+
+    def when_there_is_room(self, work: Callable[[], Result]) -> Result:
+        """Workers share the card, and their pools differ in size."""
+        for _ in range(_TRIES_FOR_ROOM if self.run.machine.card else 0):
+            torch.cuda.empty_cache()
+            with suppress(torch.OutOfMemoryError):
+                return work()
+            gc.collect()
+            torch.cuda.empty_cache()
+            time.sleep(1)
+        return work()
 
     def _diagnose(self, attempt: Attempt, conditions: Conditions) -> str:
         def fails(under: Conditions) -> bool:
             try:
                 self._attempt(attempt, under)
-            except _REFUSALS:
+            except (*_REFUSALS, NoRoom):
                 return False
             except Exception:
                 return True

@@ -15,7 +15,7 @@ from typing import Any
 import numpy as np
 
 from infercts.errors import InputError
-from infercts.harness.autotuning import first_config_that
+from infercts.compiling.autotuning import first_config_that
 
 
 @functools.cache

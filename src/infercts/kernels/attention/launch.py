@@ -38,7 +38,7 @@ def paged_attention(
         return
 
     request_rows = int(min(batch.max_query_len, tokens)) * group
-    tiles = choose_tiles(request_rows, k_size, v_size, plan.target)
+    tiles = choose_tiles(request_rows, k_size, v_size, k_cache.element_size() == 1, plan.target)
     one_block_each = request_rows <= tiles.rows
     blocks = requests if one_block_each else tokens * group // tiles.rows + requests
     scratch, sinks = plan.scratch, scoring.sinks

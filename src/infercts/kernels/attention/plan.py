@@ -108,6 +108,10 @@ class SegmentPlanner:
             self.scratch = Scratch.allocate(allocator, rows, query_heads, _FEW_SEGMENTS, v_size)
             self._few = self.scratch
 
+    @property
+    def nbytes(self) -> int:
+        return self.scratch.output.nbytes + 2 * self.scratch.maximum.nbytes
+
     def scratch_for(self, requests: int, tokens: int) -> Scratch:
         many = requests <= self._most_for_many and tokens <= self.scratch.rows
         return self.scratch if many else self._few

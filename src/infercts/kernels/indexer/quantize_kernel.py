@@ -8,7 +8,7 @@ from infercts.kernels.indexer.page_kernel import scale_offset, value_offset
 
 
 @triton.jit
-def _code(x, inverse_scale):
+def nearest_code(x, inverse_scale):
     """The nearest e2m1 code, ties to even."""
     magnitude = tl.abs(x) * inverse_scale
     binade = tl.maximum((magnitude.to(tl.int32, bitcast=True) >> 23) - 127, 0)
@@ -28,7 +28,7 @@ def _quantize_pairs(even, odd):
     # A significand above 1.5 carries into the exponent: the scale rounds up.
     scale = tl.maximum(((largest + 0x3FFFFF) >> 23) - 2, 1)
     inverse = ((254 - scale) << 23).to(tl.float32, bitcast=True)[:, :, None]
-    values = _code(even, inverse) | _code(odd, inverse) << 4
+    values = nearest_code(even, inverse) | nearest_code(odd, inverse) << 4
     return values.to(tl.uint8).reshape(ROWS, GROUPS * 16), scale.to(tl.uint8)
 
 

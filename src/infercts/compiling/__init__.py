@@ -1,0 +1,29 @@
+"""Builds Triton kernels for a GPU that is not here, and holds them to its limits."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from infercts.results.builds import Build
+
+
+def check_kernels(launch: Callable[[], object], target: str) -> list[Build]:
+    """Build every Triton kernel that `launch()` starts, for the target of that name.
+
+    Nothing runs, and no GPU is needed. `launch` is called in a new process, so it must be a
+    module's function or a `functools.partial` of one. Raises AssertionError if a kernel would not
+    launch on the target, or if there is none.
+    """
+    # Imported late, so that the command line starts quickly.
+    from infercts.compiling.process import build_apart
+    from infercts.compiling.table import problems_of
+    from infercts.targets import target_named
+
+    builds, error = build_apart(launch, target_named(target))
+    if problems := problems_of(builds) + [error] * bool(error):
+        raise AssertionError("\n".join(problems))
+    if not builds:
+        raise AssertionError("no Triton kernel was launched, so nothing was checked")
+    return builds

@@ -1,0 +1,60 @@
+"""Each build gets a process: Triton keeps state from one architecture, or the interpreter, on."""
+
+import inspect
+import multiprocessing
+import os
+import pickle
+import traceback
+from collections.abc import Callable
+from concurrent.futures import ProcessPoolExecutor
+from concurrent.futures.process import BrokenProcessPool
+from pathlib import Path
+from unittest.mock import patch
+
+from infercts.errors import InputError
+from infercts.results.builds import Build
+from infercts.targets import Target
+
+
+def build_apart(
+    launch: Callable[[], object], target: Target, *, hide_gpus: bool = True
+) -> tuple[list[Build], str]:
+    """The builds, and the error that ended `launch` early, or "".
+
+    A `launch` that is a generator yields a name for each shape, before it launches that.
+    """
+    try:
+        pickled = pickle.dumps(launch)
+    except (pickle.PicklingError, AttributeError, TypeError) as problem:
+        raise InputError(
+            f"launch must be a module's function, or a functools.partial of one: {problem}"
+        ) from None
+    home = Path(os.environ.get("TRITON_HOME") or Path.home())
+    cache = Path(os.environ.get("TRITON_CACHE_DIR") or home / ".triton" / "cache") / target.arch
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
+        with patch.dict(os.environ, TRITON_CACHE_DIR=str(cache)):
+            os.environ.pop("TRITON_INTERPRET", None)
+            if hide_gpus:  # so that tensors take none of their memory
+                os.environ.update(CUDA_VISIBLE_DEVICES="-1", HIP_VISIBLE_DEVICES="-1")
+            work = process.submit(_build_here, pickled, target)
+        try:
+            return work.result()
+        except BrokenProcessPool:
+            return [], f"the process that builds for {target.arch} died"
+
+
+def _build_here(pickled: bytes, target: Target) -> tuple[list[Build], str]:
+    from infercts.compiling.capture import compiling_for
+    from infercts.compiling.disguise import disguised_as
+
+    with compiling_for(target) as capture, disguised_as(target):
+        try:
+            # Unpickling imports the kernels, which may already ask what card this is.
+            shapes = pickle.loads(pickled)()
+            for shape in shapes if inspect.isgenerator(shapes) else ():
+                capture.shape = shape
+        except Exception as problem:
+            place = traceback.extract_tb(problem.__traceback__)[-1]
+            where = f"{capture.shape or 'the launch'} raised at {Path(place.filename).name}"
+            return capture.builds, f"{where}:{place.lineno}: {type(problem).__name__}: {problem}"
+    return capture.builds, ""

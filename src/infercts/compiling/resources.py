@@ -1,0 +1,76 @@
+"""Reads a compiled kernel's needs from its binary and assembly. Triton enforces none of them."""
+
+import re
+import subprocess
+import tempfile
+from typing import Any
+
+import triton
+
+from infercts.results.builds import Build
+from infercts.targets import Target
+
+_MOST_THREADS = 1024
+_MATRIX = re.compile(
+    r"^\s*(?:@\S+\s+)?((?:wgmma\.mma_async|mma\.sync|tcgen05\.mma)\S*|v_\w*(?:mfma|wmma)\w+)", re.M
+)
+_NATIVE_FP4 = re.compile(r"block_scale|v_mfma_scale\w+f8f6f4")
+_ASKS_FOR_FP4 = re.compile(r"tt\.dot_scaled .*lhs = e2m1 rhs = e2m1")
+
+
+def multiplies_fp4_natively(matrix: tuple[str, ...]) -> bool:
+    return any(map(_NATIVE_FP4.search, matrix))
+
+
+def matrix_instructions(kernel: Any) -> tuple[str, ...]:
+    return tuple(sorted(set(_MATRIX.findall(kernel.asm.get("ptx") or kernel.asm["amdgcn"]))))
+
+
+def measure(kernel: Any, target: Target, shape: str = "") -> Build:
+    registers, spill_bytes = _amd_usage(kernel) if target.is_amd else _nvidia_usage(kernel)
+    matrix = matrix_instructions(kernel)
+    return Build(
+        kernel=kernel.name,
+        shape=shape,
+        shared_bytes=kernel.metadata.shared,
+        registers=registers,
+        spill_bytes=spill_bytes,
+        matrix=matrix,
+        problem=_problem(kernel, target, matrix),
+    )
+
+
+def _problem(kernel: Any, target: Target, matrix: tuple[str, ...]) -> str | None:
+    shared, threads = kernel.metadata.shared, kernel.metadata.num_warps * target.warp_size
+    if shared > target.shared_memory_bytes:
+        return (
+            f"needs {shared:,} bytes of {'LDS' if target.is_amd else 'shared memory'}, and "
+            f"{target.name} has {target.shared_memory_bytes:,}"
+        )
+    if threads > _MOST_THREADS:
+        return f"needs {threads} threads, and a block on {target.name} has {_MOST_THREADS} at most"
+    asks_for_fp4 = target.fp4_dot == "scaled" and _ASKS_FOR_FP4.search(kernel.asm["ttir"])
+    if asks_for_fp4 and not multiplies_fp4_natively(matrix):
+        return f"asks for an FP4 dot_scaled, which falls back from {target.name}'s FP4 instruction"
+    return None
+
+
+def _number(pattern: str, text: str) -> int:
+    if not (found := re.search(pattern, text)):
+        raise RuntimeError(f"this Triton's compiler reports nothing like {pattern}")
+    return int(found[1])
+
+
+def _amd_usage(kernel: Any) -> tuple[int, int]:
+    assembly = kernel.asm["amdgcn"]
+    scratch = _number(r"\.private_segment_fixed_size:\s+(\d+)", assembly)
+    return _number(r"\.vgpr_count:\s+(\d+)", assembly), scratch
+
+
+def _nvidia_usage(kernel: Any) -> tuple[int, int]:
+    with tempfile.NamedTemporaryFile(suffix=".cubin") as binary:
+        binary.write(kernel.asm["cubin"])
+        binary.flush()
+        command = [triton.knobs.nvidia.cuobjdump.path, "-res-usage", binary.name]
+        usage = subprocess.run(command, capture_output=True, text=True, check=True).stdout
+    return _number(r"REG:(\d+)", usage), _number(r"STACK:(\d+)", usage)
