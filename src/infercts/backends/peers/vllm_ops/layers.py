@@ -48,8 +48,8 @@ def indexer_layer(
             entry(_CONSUMER)(**arguments, **pool, num_candidate_cols=columns)
 
 
-# aiter's logits assert packed heads, a power of two of them; its top-k takes a few values of k.
-_WITHOUT = "natural", "other-head-counts", "any-k", "strided-io", "odd-strides"
+# aiter's logits assert that a row's heads are packed, and are a power of two.
+_WITHOUT = "natural", "other-head-counts", "strided-io", "odd-strides"
 ADAPTER = Adapter(
     indexer_layer, (_DENSE, _CONSUMER), Scope(page_sizes=(64, 128), without=_WITHOUT), plan_indexer
 )
