@@ -1,0 +1,123 @@
+"""One llama.cpp context: its settled sizes, and the KV caches and recurrent state that follow."""
+
+from collections import Counter
+from collections.abc import Sequence
+
+from msgspec import Struct
+
+from infercts.memory.launch import Launch
+from infercts.memory.shape import Layer, Shape
+from infercts.memory.units import FLOAT, block_elements, bytes_of, is_quantized, round_up
+
+CELL_STEP = 256
+# The key and value sizes that CUDA has a flash-attention kernel for.
+_FLASH_HEADS = {(size, size) for size in (40, 64, 72, 80, 96, 112, 128, 256, 512)}
+_FLASH_HEADS |= {(192, 128), (320, 256), (576, 512)}
+
+
+class Context(Struct, frozen=True, kw_only=True):
+    blocks: range  # those that it runs
+    cells: int  # of each stream
+    window_cells: int
+    streams: int
+    slots: int
+    cache_k: str
+    cache_v: str
+    microbatch: int = 1
+    flash_attention: bool = True
+    snapshots: int = 1  # copies of each slot's recurrent state
+    outputs: int = 1  # the tokens of a microbatch that get logits
+
+    def cells_of(self, layer: Layer) -> int:
+        return self.window_cells if layer.windowed else self.cells
+
+
+def window_cells(shape: Shape, cells: int, sequences: int, microbatch: int) -> int:
+    """`sequences` is how many share one stream."""
+    return round_up(min(cells, shape.window * sequences + microbatch), CELL_STEP)
+
+
+def has_flash_kernel(shape: Shape) -> bool:
+    return all((layer.key, layer.value) in _FLASH_HEADS for layer in shape.layers if layer.kv_heads)
+
+
+def settle(shape: Shape, launch: Launch, blocks: range, outputs: int, snapshots: int) -> Context:
+    """Raises InputError where llama.cpp would refuse the launch."""
+    if not (wanted := launch.context or shape.trained_context):
+        raise shape.error("it gives no trained context, so -c is needed")
+    streams = 1 if launch.unified else launch.slots
+    cells = round_up(round_up(wanted, CELL_STEP) // streams, CELL_STEP)
+    microbatch = min(launch.microbatch or launch.batch, launch.batch, wanted)
+    flash = launch.flash_attention == "on"
+    if launch.flash_attention == "auto":
+        flash = has_flash_kernel(shape) or not launch.devices or is_quantized(launch.cache_v)
+    _check_cache_types(shape, launch, flash)
+    windowed = window_cells(shape, cells, launch.slots // streams, microbatch)
+    return Context(
+        blocks=blocks,
+        cells=cells,
+        window_cells=cells if launch.full_window else windowed,
+        streams=streams,
+        slots=launch.slots,
+        cache_k=launch.cache_k,
+        cache_v=launch.cache_v,
+        microbatch=microbatch,
+        flash_attention=flash,
+        snapshots=snapshots,
+        outputs=min(outputs, microbatch),
+    )
+
+
+def _check_cache_types(shape: Shape, launch: Launch, flash: bool) -> None:
+    refusal = "llama-server refuses this launch"
+    if is_quantized(launch.cache_v) and not flash:
+        raise shape.error(f"{refusal}: a quantized V cache (-ctv) requires flash attention (-fa)")
+    if shape.latent and launch.cache_k != launch.cache_v:
+        raise shape.error(f"{refusal}: an MLA model needs -ctk and -ctv to be the same")
+    for layer in shape.layers:
+        for kind, size in ((launch.cache_k, layer.key), (launch.cache_v, layer.value)):
+            if layer.cached and size % block_elements(kind):
+                raise shape.error(f"{refusal}: heads of {size} cannot be cached as {kind}")
+
+
+def value_row(shape: Shape, context: Context, layer: Layer) -> int:
+    """Without flash attention V is stored transposed, and every layer takes the widest row."""
+    if shape.latent:
+        return 0
+    alike = [layer] if context.flash_attention else shape.layers
+    return max(other.kv_heads * other.value for other in alike)
+
+
+def cache_bytes(shape: Shape, context: Context, layer: Layer) -> tuple[int, int]:
+    """One layer's K and V."""
+    cells = context.cells_of(layer) * context.streams
+    return (
+        bytes_of(context.cache_k, cells * layer.kv_heads * layer.key),
+        bytes_of(context.cache_v, cells * value_row(shape, context, layer)),
+    )
+
+
+def indexer_bytes(shape: Shape, context: Context) -> int:
+    """One layer's. qwen4exp keeps a raw and a pooled key in each cell."""
+    keys = 2 if shape.architecture == "qwen4exp" else 1
+    return bytes_of(context.cache_k, context.cells * context.streams * keys * shape.indexer_key)
+
+
+def kv_caches(shape: Shape, context: Context, devices: Sequence[int]) -> list[Counter[int]]:
+    """Bytes on each device of the full, the windowed and the indexer's cache."""
+    full, windowed, indexer = Counter[int](), Counter[int](), Counter[int]()
+    for index in context.blocks:
+        if (layer := shape.layers[index]).cached:
+            cache = windowed if layer.windowed else full
+            cache[devices[index]] += sum(cache_bytes(shape, context, layer))
+            indexer[devices[index]] += indexer_bytes(shape, context)
+    return [+full, +windowed, +indexer]
+
+
+def recurrent_state(shape: Shape, context: Context, devices: Sequence[int]) -> Counter[int]:
+    state = Counter[int]()
+    for index in context.blocks:
+        if (layer := shape.layers[index]).recurrent:
+            elements = shape.conv_state + shape.scan_state + layer.ngram * shape.ngram_state
+            state[devices[index]] += FLOAT * elements * context.slots * context.snapshots
+    return state

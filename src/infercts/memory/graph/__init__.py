@@ -1,0 +1,1 @@
+"""The compute buffer: one microbatch's graph, scheduled on the devices and then allocated."""
