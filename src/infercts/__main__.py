@@ -1,3 +1,3 @@
-from infercts.cli.app import main
+from infercts.cli.start import main
 
 main()

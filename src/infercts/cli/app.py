@@ -1,14 +1,12 @@
-"""Gathers the commands, and turns bad input into one line and exit status 2."""
+"""Gathers the commands."""
 
-import sys
 from importlib import metadata
 from typing import Annotated
 
 import typer
 
-from infercts.cli.kit import BAD_USAGE
 from infercts.cli.qualify import qualify
-from infercts.errors import InputError
+from infercts.cli.start import MEMORY_COMMANDS
 
 app = typer.Typer(
     add_completion=False,
@@ -17,6 +15,8 @@ app = typer.Typer(
     rich_markup_mode=None,
 )
 app.command()(qualify)
+for _name, _summary in MEMORY_COMMANDS.items():
+    app.command(_name, help=_summary)(lambda: None)  # for --help alone, since `start` runs them
 
 
 def _show_version(asked: bool) -> None:
@@ -32,11 +32,3 @@ def _options(
     ] = False,
 ) -> None:
     """A conformance test suite for LLM inference hardware."""
-
-
-def main() -> None:
-    try:
-        app(prog_name="infercts")
-    except InputError as problem:
-        print(f"ERROR: {problem}", file=sys.stderr)
-        sys.exit(BAD_USAGE)

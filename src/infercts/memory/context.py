@@ -32,11 +32,6 @@ class Context(Struct, frozen=True, kw_only=True):
         return self.window_cells if layer.windowed else self.cells
 
 
-def window_cells(shape: Shape, cells: int, sequences: int, microbatch: int) -> int:
-    """`sequences` is how many share one stream."""
-    return round_up(min(cells, shape.window * sequences + microbatch), CELL_STEP)
-
-
 def has_flash_kernel(shape: Shape) -> bool:
     return all((layer.key, layer.value) in _FLASH_HEADS for layer in shape.layers if layer.kv_heads)
 
@@ -52,11 +47,11 @@ def settle(shape: Shape, launch: Launch, blocks: range, outputs: int, snapshots:
     if launch.flash_attention == "auto":
         flash = has_flash_kernel(shape) or not launch.devices or is_quantized(launch.cache_v)
     _check_cache_types(shape, launch, flash)
-    windowed = window_cells(shape, cells, launch.slots // streams, microbatch)
+    windowed = round_up(shape.window * (launch.slots // streams) + microbatch, CELL_STEP)
     return Context(
         blocks=blocks,
         cells=cells,
-        window_cells=cells if launch.full_window else windowed,
+        window_cells=cells if launch.full_window else min(cells, windowed),
         streams=streams,
         slots=launch.slots,
         cache_k=launch.cache_k,

@@ -18,7 +18,15 @@ from infercts.memory.units import FLOAT, round_up
 Kind = Literal["model", "kv", "rs", "output", "compute", "projector"]
 # A search rules launches out cheaply first. Neither rough price is above the exact one.
 Detail = Literal["without compute", "one block of each kind", "exact"]
-_ROLLING_BACK = ("qwen35", "qwen35moe", "qwen4exp", "nemotron_h", "nemotron_h_moe", "lfm2", "lfm2moe")
+_ROLLING_BACK = (
+    "qwen35",
+    "qwen35moe",
+    "qwen4exp",
+    "nemotron_h",
+    "nemotron_h_moe",
+    "lfm2",
+    "lfm2moe",
+)
 
 
 class Files(Struct, frozen=True):
@@ -138,28 +146,34 @@ class _Tally:
         self._add("kv", name, windowed)
         self._add("rs", name, recurrent_state(shape, context, devices))
         self._add("kv", name, indexer)
-        if self._detail == "without compute":
-            return
-        blocks = list(context.blocks[:1] if name == "draft" and launch.mtp else context.blocks)
+        if self._detail != "without compute":
+            self._add_compute(name, model, placement, context)
+
+    def _add_compute(self, name: str, model: Model, placement: Placement, context: Context) -> None:
+        launch = self._launch
+        is_head = context.blocks[0] >= model.shape.trunk  # which runs one block at a time
+        blocks = list(context.blocks[:1] if is_head else context.blocks)
         sample = _one_of_each_kind(model, placement, blocks)
-        arenas = rough = compute_buffers(model, launch, placement, context, sample)
+        rough = compute_buffers(model, launch, placement, context, sample)
         sizes = {device: arena.most_live for device, arena in rough.items()}
+        staged = max(_largest_on_host(placement, index) for index in sample)
         if self._detail == "exact":
-            if sample != blocks:
-                arenas = compute_buffers(model, launch, placement, context, blocks)
-            sizes = {device: arena.size for device, arena in arenas.items()}
-            if any(placement.blocks[index].on_host for index in sample) or HOST in devices:
+            whole = compute_buffers(model, launch, placement, context, blocks)
+            sizes = {device: arena.size for device, arena in whole.items()}
+            if staged or not launch.cache_on_device:
                 # One token a slot is too few to offload, so the host then does that work itself.
                 decode = replace(context, microbatch=context.slots, outputs=context.slots)
                 on_host = compute_buffers(model, launch, placement, decode, sample)[HOST]
                 sizes[HOST] = max(sizes[HOST], on_host.size)
-        on_devices = {device: size for device, size in sizes.items() if device != HOST}
-        self._add("compute", name, on_devices)
-        self._add("compute", name, {HOST: sizes[HOST]}, launch.host_buffer)
-        for device, size in on_devices.items():
-            self.estimate.runtime[launch.devices[device]] += overhead.scratch(model, context)
-            allowed = overhead.compute_allowance(model, launch, arenas[device])
-            self.estimate.margin[launch.devices[device]] += max(allowed - size, 0)
+        on_host_size = sizes.pop(HOST)
+        self._add("compute", name, sizes)
+        self._add("compute", name, {HOST: on_host_size}, launch.host_buffer)
+        for device, size in sizes.items():
+            copied = staged if launch.op_offload and device == 0 else 0
+            allowed = max(overhead.compute_allowance(rough[device].most_live, copied), size)
+            buffer = launch.devices[device]
+            self.estimate.runtime[buffer] += overhead.scratch(model, context)
+            self.estimate.margin[buffer] += allowed - size + overhead.doubt(model, launch, allowed)
 
     def add_projector(self, projector: Projector) -> None:
         launch = self._launch
@@ -168,14 +182,17 @@ class _Tally:
         self._add("projector", "target", {device: projector.compute})
         if device != HOST:
             self._add("projector", "target", {HOST: projector.host_compute})
-            self.estimate.margin[launch.devices[0]] += overhead.projector_margin(projector)
+            self.estimate.margin[launch.devices[0]] += overhead.projector_margin(projector.compute)
+
+
+def _largest_on_host(placement: Placement, block: int) -> int:
+    return max((weight.size for weight in placement.blocks[block].on_host), default=0)
 
 
 def _one_of_each_kind(model: Model, placement: Placement, blocks: list[int]) -> list[int]:
     kinds: dict[object, int] = {}
     for index in blocks:
-        group = placement.blocks[index]
-        staged = max((weight.size for weight in group.on_host), default=0)
-        kind = model.shape.layers[index], placement.layer_devices[index], len(group.tensors), staged
+        place = placement.layer_devices[index], _largest_on_host(placement, index)
+        kind = model.shape.layers[index], len(model.blocks[index]), place
         kinds.setdefault(kind, index)
     return sorted({*kinds.values(), blocks[-1]})

@@ -124,7 +124,10 @@ _SETTINGS: dict[str, tuple[str, Any]] = {
     "-lzm --lazy-mode": ("lazy", _on_off),
     "-fit --fit": ("fit", _on_off),
     "--spec-type": ("speculation", lambda text: text.split(",")),
-    "--spec-draft-n-max --draft --draft-n --draft-max": ("draft_depth", _count),
+    "--spec-draft-n-max --draft --draft-n --draft-max": (
+        "draft_depth",
+        lambda text: _count(text, most=_MAX_SLOTS),
+    ),
     "-md --model-draft --spec-draft-model": ("draft_file", str),
     "-ngld --gpu-layers-draft --n-gpu-layers-draft --spec-draft-ngl": ("draft_layers", _layers),
     "-otd --override-tensor-draft --spec-draft-override-tensor": ("draft_overrides", _overrides),
@@ -143,6 +146,7 @@ _SETTINGS: dict[str, tuple[str, Any]] = {
 _MODELLED = {name: meaning for names, meaning in _SETTINGS.items() for name in names.split()}
 _OPTIONS = flag_names.INERT_OPTIONS | flag_names.UNMODELLED_OPTIONS
 _SWITCHES = flag_names.INERT_SWITCHES | flag_names.UNMODELLED_SWITCHES
+_UNMODELLED = flag_names.UNMODELLED_OPTIONS | flag_names.UNMODELLED_SWITCHES
 
 
 def split_flags(words: Sequence[str]) -> Iterator[Flag]:
@@ -182,6 +186,19 @@ def as_server_reads(words: Sequence[str]) -> list[Flag]:
     return flags
 
 
+def sizing_flags(words: Sequence[str]) -> list[str]:
+    """Only the flags that bear on memory, without folders: a fixture is for sharing."""
+    kept = []
+    for flag in split_flags(words):
+        if flag.setting in ("draft_file", "projector_file"):
+            kept += [flag.name, re.split(r"[/\\]", flag.values[0])[-1]]
+        elif flag.setting:
+            kept += flag.words
+        elif flag.name in _UNMODELLED:
+            kept += [flag.name, *("?" for _ in flag.values)]
+    return kept
+
+
 def _value(flag: Flag) -> Any:
     reader = _MODELLED[flag.name][1]
     try:
@@ -201,9 +218,9 @@ def read_flags(words: Sequence[str]) -> tuple[Launch, list[str]]:
             value = _value(flag)
             adds_up = isinstance(value, list)
             settings[flag.setting] = settings.get(flag.setting, []) + value if adds_up else value
-        elif flag.name in flag_names.UNMODELLED_OPTIONS | flag_names.UNMODELLED_SWITCHES:
+        elif flag.name in _UNMODELLED:
             warnings.append(f"{flag.name} changes memory use, and is not modelled")
-        elif flag.name not in _OPTIONS | _SWITCHES:
+        elif flag.name not in _OPTIONS and flag.name not in _SWITCHES:
             warnings.append(f"{flag.name} is not a flag known here, so it is taken to size nothing")
     return _launch(settings, warnings), list(dict.fromkeys(warnings))
 
@@ -220,9 +237,13 @@ def _launch(settings: dict[str, Any], warnings: list[str]) -> Launch:
         settings.pop("projector_file", None)
     for prefix in ("", "draft_"):
         layers = settings.pop(f"{prefix}layers", ALL_LAYERS)
-        settings[f"{prefix}offload"] = Offload(layers, tuple(settings.pop(f"{prefix}overrides", ())))
+        settings[f"{prefix}offload"] = Offload(
+            layers, tuple(settings.pop(f"{prefix}overrides", ()))
+        )
     kinds = settings["speculation"] = tuple(settings.get("speculation", ()))
-    warnings += [f"--spec-type {kind} is not modelled" for kind in kinds if kind not in _SPECULATIONS]
+    warnings += [
+        f"--spec-type {kind} is not modelled" for kind in kinds if kind not in _SPECULATIONS
+    ]
     _settle_devices(settings, warnings)
     return Launch(**settings)
 

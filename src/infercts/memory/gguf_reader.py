@@ -133,7 +133,9 @@ class _Cursor:
         if self._at > self._file_size:
             raise _Malformed(f"truncated or corrupt: the header runs past byte {self._file_size}")
         if self._at > MAX_HEADER_BYTES:
-            raise _Malformed(f"the header is larger than the limit of {MAX_HEADER_BYTES // MIB} MiB")
+            raise _Malformed(
+                f"the header is larger than the limit of {MAX_HEADER_BYTES // MIB} MiB"
+            )
         return start
 
     def _unpack(self, codes: str) -> tuple[Any, ...]:

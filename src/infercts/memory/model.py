@@ -19,6 +19,7 @@ _CUDA_ROW_STEP = 512
 _LAZY_TABLE, _LAZY_ABOVE = "per_layer_token_embd", 4 * GIB
 _INPUTS = ("token_embd", "token_types", "position_embd", _LAZY_TABLE)
 _WITH_FIRST_BLOCK = ("token_embd_norm", "per_layer_model_proj", "per_layer_proj_norm")
+_NOT_MATRICES = re.compile(r"conv1d|norm|bias|ssm_[ad]$")
 
 
 class Group(Struct, frozen=True):
@@ -66,8 +67,22 @@ class Model:
         self.has_trunk = any(self.blocks[: self.shape.trunk])
         self.has_head = any(self.blocks[self.shape.trunk :])
         self.has_experts = any("ffn_down_exps" in block for block in self.blocks)
+        self.converted_row, self.has_float_matrices = self._converted_row()
         # A search places the same block in the same way many times.
         self._groups: dict[tuple[object, ...], Group] = {}
+
+    def _converted_row(self) -> tuple[int, bool]:
+        """The most that any product converts, in bytes a token, and whether any is in floats."""
+        most, has_floats = 0, False
+        kinds = {(name, w.shape, w.type) for block in self.blocks for name, w in block.items()}
+        for name, shape, kind in kinds:
+            if len(shape) > 1 and not _NOT_MATRICES.search(name):
+                in_floats = TENSOR_TYPES.get(kind, ("", 0, 0))[1] == 1
+                copies = self.shape.count("expert_used_count") if name.endswith("_exps") else 1
+                # Floats convert the output too. Quantized weights take inputs of 9 bits.
+                row = 2 * sum(shape[:2]) if in_floats else shape[0] * 9 // 8
+                most, has_floats = max(most, row * copies), has_floats or in_floats
+        return most, has_floats
 
     def lazy_table(self, mode: str) -> Weight | None:
         table = self.outer.get(_LAZY_TABLE)
@@ -94,7 +109,11 @@ class Model:
         return Placement(devices, blocks, outer, lazy, offload.layers > self.shape.blocks)
 
     def _place_outer(
-        self, launch: Launch, overrides: tuple[Override, ...], devices: list[int], lazy: Weight | None
+        self,
+        launch: Launch,
+        overrides: tuple[Override, ...],
+        devices: list[int],
+        lazy: Weight | None,
     ) -> Group:
         weights = {name: weight for name, weight in self.outer.items() if weight is not lazy}
         if self.shape.causal:
@@ -107,7 +126,9 @@ class Model:
                 for device in set(devices[:-1]):
                     weights[f"{name}.{device}"], homes[f"{name}.{device}"] = weight, device
             else:
-                homes[name] = HOST if stem in _INPUTS else devices[0 if stem in _WITH_FIRST_BLOCK else -1]
+                homes[name] = (
+                    HOST if stem in _INPUTS else devices[0 if stem in _WITH_FIRST_BLOCK else -1]
+                )
         rules = tuple((o.pattern, o.device) for o in overrides if o.below_block is None)
         return _group(weights, homes, rules, launch)
 

@@ -68,7 +68,9 @@ def mib(size: float) -> float:
 
 def token_count(text: str) -> int | None:
     """`131072`, `131,072` or `128k`."""
-    found = re.fullmatch(r"([0-9]{1,10}|[0-9]{1,3}(?:[,_][0-9]{3})+) ?([km]?)", text.strip().lower())
+    found = re.fullmatch(
+        r"([0-9]{1,10}|[0-9]{1,3}(?:[,_][0-9]{3})+) ?([km]?)", text.strip().lower()
+    )
     if not found:
         return None
     return int(re.sub("[,_]", "", found[1])) * {"": 1, "k": 2**10, "m": 2**20}[found[2]]

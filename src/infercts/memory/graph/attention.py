@@ -31,7 +31,9 @@ def attention(step: Step, x: Tensor, mask: Callable[[], Tensor] | None = None) -
             return _rotated(step, _positioned(step, "attn_k_norm", k, k_size, layer.kv_heads), "k")
 
         def value() -> Tensor:
-            return _rotated(step, (fused or _projected(step, "attn_v", x, v_size)).view(), "v", v_size)
+            return _rotated(
+                step, (fused or _projected(step, "attn_v", x, v_size)).view(), "v", v_size
+            )
 
         if any(other.windowed for other in step.shape.layers):
             k, v = key(), value()
@@ -84,7 +86,12 @@ def _store(step: Step, k: Tensor, v: Tensor | None) -> None:
         step.store(cache, v.view(), step.shared_input(f"v cells {windowed}", cells))
 
 
-def _attend(step: Step, q: Tensor, make_mask: Callable[[], Tensor] | None = None, expand: Tensor | None = None) -> Tensor:
+def _attend(
+    step: Step,
+    q: Tensor,
+    make_mask: Callable[[], Tensor] | None = None,
+    expand: Tensor | None = None,
+) -> Tensor:
     """`expand` is MLA's weight from latent values to each head's own."""
     layer, context = step.layer, step.context
     k_bytes, v_bytes = cache_bytes(step.shape, context, layer)
@@ -141,5 +148,7 @@ def _latent(step: Step, x: Tensor) -> Tensor:
     q = step.op(step.floats(layer.heads * layer.key), absorbed.view(), q)
     both = step.linear("attn_kv_a_mqa", x)
     latent = step.norm("attn_kv_a_norm", both.view(), step.floats(layer.value))
-    _store(step, step.op(both.size, latent.view(), step.rope(both.view(), step.floats(rotary))), None)
+    _store(
+        step, step.op(both.size, latent.view(), step.rope(both.view(), step.floats(rotary))), None
+    )
     return _attend(step, q, expand=step.weight("attn_v_b")).view()

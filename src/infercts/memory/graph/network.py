@@ -16,7 +16,15 @@ from infercts.memory.model import Model, Placement
 from infercts.memory.units import FLOAT
 
 # These run their last block on every token, where others drop those without logits first.
-_LATE_OUTPUTS = ("gemma4", "gpt-oss", "nemotron_h", "nemotron_h_moe", "qwen3next", "qwen35", "qwen35moe")
+_LATE_OUTPUTS = (
+    "gemma4",
+    "gpt-oss",
+    "nemotron_h",
+    "nemotron_h_moe",
+    "qwen3next",
+    "qwen35",
+    "qwen35moe",
+)
 
 
 def compute_buffers(
@@ -27,7 +35,9 @@ def compute_buffers(
     is_head = blocks[0] >= model.shape.trunk
     x = _head(step, blocks[0]) if is_head else _trunk(step, blocks)
     x.kept = True
-    if weight := step.weights.get("nextn.shared_head_head") or placement.outer.tensors.get("output"):
+    if weight := step.weights.get("nextn.shared_head_head") or placement.outer.tensors.get(
+        "output"
+    ):
         logits = step.weighted(step.floats(model.vocabulary), weight, step.tokens, x)
         logits.kept = True
         if is_head:  # its tokens are sampled on the device, from a padded copy
@@ -104,7 +114,9 @@ def _final(step: Step, x: Tensor, owner: str, late: bool) -> Tensor:
         if late:
             x.kept = owner == "output"  # for the head to read
             (x,) = step.only_outputs(x)
-        return qwen4exp.mix_streams(step, x, "output_hc" if owner == "output" else "nextn.hc_head")[0]
+        return qwen4exp.mix_streams(step, x, "output_hc" if owner == "output" else "nextn.hc_head")[
+            0
+        ]
     x = step.norm("output_norm" if owner == "output" else "nextn.shared_head_norm", x)
     x.kept = True
     return step.only_outputs(x)[0] if late else x
@@ -131,15 +143,19 @@ def _block(step: Step, x: Tensor, drops_tokens: bool) -> Tensor:
     y = _mixer(step, normed)
     # post_attention_norm follows attention where there is an ffn_norm, and else stands in for it.
     ffn_norm = "ffn_norm" if "ffn_norm" in step.weights else "post_attention_norm"
-    if drops_tokens:
-        y, x = step.only_outputs(y, x) if y else (None, *step.only_outputs(x))
+    if drops_tokens and y:
+        y, x = step.only_outputs(y, x)
+    elif drops_tokens:
+        (x,) = step.only_outputs(x)
     if y:
         y = step.norm("post_attention_norm", y) if ffn_norm == "ffn_norm" else y
         x = step.elementwise(y, x)
     if has_feed_forward(step):
         # With one norm for the block, the feed-forward reads the same input as attention.
         shares_norm = ffn_norm not in step.weights and "attn_norm" in step.weights
-        y = feed_forward(step, normed if shares_norm and not drops_tokens else step.norm(ffn_norm, x))
+        y = feed_forward(
+            step, normed if shares_norm and not drops_tokens else step.norm(ffn_norm, x)
+        )
         y = step.norm("post_ffw_norm", y)
         x = step.elementwise(x, y) if step.shape.architecture == "phi3" else step.elementwise(y, x)
     return step.pin(x)

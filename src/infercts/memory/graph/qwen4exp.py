@@ -65,7 +65,9 @@ def indexed_mask(step: Step, x: Tensor) -> Callable[[], Tensor]:
     q = step.rope(step.norm("indexer.q_norm", step.linear("indexer.q_proj", x).view(), heads=heads))
     products = step.elementwise(step.op(step.floats(heads * pools), keys, q).view())
     scores = step.elementwise(step.op(step.floats(pools), products), visible)
-    best = step.op(step.floats(min(pools, shape.required("attention.indexer.top_k") // ratio)), scores)
+    best = step.op(
+        step.floats(min(pools, shape.required("attention.indexer.top_k") // ratio)), scores
+    )
     in_pools = step.op(best.size * ratio, members, best)
     chosen = step.op(in_pools.size + tail.size, in_pools, tail)
     step.settle()
@@ -79,7 +81,9 @@ def indexed_mask(step: Step, x: Tensor) -> Callable[[], Tensor]:
         live_pools = step.op(in_pools.size, step.elementwise(step.op(best.size, scores, best)))
         live = step.op(chosen.size, live_pools, step.op(tail.size, tail))
         spare = step.op(chosen.size, step.elementwise(live))
-        columns = step.elementwise(step.elementwise(step.elementwise(as_floats, spare), live), spare)
+        columns = step.elementwise(
+            step.elementwise(step.elementwise(as_floats, spare), live), spare
+        )
         columns = step.op(chosen.size, columns)
         hidden = step.constant(element * (context.cells + count))
         scattered = step.op(hidden.size * step.tokens, hidden)

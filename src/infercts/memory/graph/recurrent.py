@@ -14,7 +14,9 @@ def recurrent(step: Step, x: Tensor) -> Tensor:
 
 
 def _state(step: Step, elements: int) -> Tensor:
-    return Tensor(FLOAT * elements * step.context.slots * step.context.snapshots, (), step.cache_device)
+    return Tensor(
+        FLOAT * elements * step.context.slots * step.context.snapshots, (), step.cache_device
+    )
 
 
 def _rows(step: Step) -> Tensor:

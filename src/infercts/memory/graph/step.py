@@ -10,7 +10,9 @@ INDEX, LONG_INDEX = 4, 8
 
 
 class Step(Graph):
-    def __init__(self, model: Model, launch: Launch, placement: Placement, context: Context) -> None:
+    def __init__(
+        self, model: Model, launch: Launch, placement: Placement, context: Context
+    ) -> None:
         super().__init__(op_offload=launch.op_offload and bool(launch.devices))
         self.shape, self.launch = model.shape, launch
         self.placement, self.context = placement, context

@@ -1,0 +1,36 @@
+"""What an estimate assumes, and which of its parts no recorded launch confirms."""
+
+from infercts.memory.context import has_flash_kernel
+from infercts.memory.estimate import Files
+from infercts.memory.launch import Launch
+from infercts.memory.overhead import RECORDED_ARCHITECTURES, RECORDED_BUILD, is_cuda
+from infercts.memory.units import TENSOR_TYPES
+
+
+def assumptions(launch: Launch) -> str:
+    count = len(launch.devices)
+    devices = "one CUDA card" if count == 1 and is_cuda(launch) else ", ".join(launch.devices)
+    equal = " with equal shares" if count > 1 and not launch.split else ""
+    return f"llama-server b{RECORDED_BUILD}, {devices or 'no GPU'}{equal}, and --fit off"
+
+
+def unverified(files: Files, launch: Launch) -> list[str]:
+    parts = []
+    for model in filter(None, (files.model, files.draft)):
+        if model.shape.architecture not in RECORDED_ARCHITECTURES:
+            parts.append(f"architecture {model.shape.architecture}, priced from its header alone")
+        if strange := {weight.type for weight in model.header.weights} - TENSOR_TYPES.keys():
+            parts += [f"tensor type {kind}, sized from the offsets" for kind in sorted(strange)]
+        if launch.devices and not has_flash_kernel(model.shape):
+            parts.append("a head size that CUDA has no flash attention for")
+    if not launch.devices:
+        parts.append("a launch with no GPU")
+    if not is_cuda(launch):
+        parts.append(f"a backend other than CUDA ({launch.devices[0]})")
+    if len(launch.devices) > 1:
+        parts.append("several cards")
+    if files.projector:
+        parts.append("the projector's compute buffer")
+    if launch.embeddings:
+        parts.append("serving embeddings")
+    return list(dict.fromkeys(parts))

@@ -1,0 +1,77 @@
+"""Fixture files: writing them, and finding them and their models' headers in a folder."""
+
+import re
+from collections.abc import Sequence
+from glob import escape
+from pathlib import Path
+
+import msgspec
+import yaml
+
+from infercts.errors import InputError
+from infercts.memory.header import SUFFIX, Header, read_stored
+from infercts.memory.logs.reader import read_log
+from infercts.memory.logs.records import Fixture, LoggedModel
+from infercts.memory.units import MIB
+from infercts.memory.yaml_reader import read_yaml
+
+_YAML, _LOGS = (".yaml", ".yml"), (".log", ".txt", ".jsonl", ".out")
+
+
+def as_yaml(fixture: Fixture) -> str:
+    fields = msgspec.to_builtins(fixture)
+    return yaml.safe_dump(fields, sort_keys=False, default_flow_style=None, width=100)
+
+
+def read_fixture(path: Path) -> Fixture:
+    """A raw log will do as well."""
+    return read_yaml(path, Fixture) if path.suffix.lower() in _YAML else read_log(path)
+
+
+def fixtures_in(folder: Path) -> list[Path]:
+    """A log that has a fixture of its own name is left to that fixture."""
+    paths = [
+        path
+        for path in sorted(folder.rglob("*"))
+        if path.is_file() and path.stem != "index" and not path.name.startswith(".")
+    ]
+    written = {path.with_suffix("") for path in paths if path.suffix.lower() in _YAML}
+    return [
+        path
+        for path in paths
+        if path.suffix.lower() in _YAML
+        or (path.suffix.lower() in _LOGS and path.with_suffix("") not in written)
+    ]
+
+
+def header_stem(file: str) -> str:
+    return re.sub(r"(-\d{5}-of-\d{5})?\.gguf$", "", file)
+
+
+def stored_header(model: LoggedModel, folders: Sequence[Path]) -> Path | None:
+    """The header of that name whose tensors have the logged count and size."""
+    if not model.file or model.mib is None:
+        return None
+    pattern = f"{escape(header_stem(Path(model.file).name))}*{SUFFIX}"
+    candidates = (
+        path
+        for folder in folders
+        for path in sorted(folder.glob(pattern), key=lambda p: len(p.name))
+    )
+    return next((path for path in candidates if _matches(read_stored(path), model)), None)
+
+
+def _matches(header: Header, model: LoggedModel) -> bool:
+    printed_to = 0.01 * (1024 if header.weight_bytes >= 1024 * MIB else 1)
+    same_size = abs(header.weight_bytes / MIB - (model.mib or 0)) <= printed_to
+    return same_size and model.tensors in (None, len(header.weights))
+
+
+def write_new(path: Path, data: bytes) -> None:
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with path.open("xb") as file:
+            file.write(data)
+    except OSError as problem:
+        cause = "it exists, and is left as it is" if path.exists() else problem.strerror
+        raise InputError(f"cannot write {path}: {cause}") from None
