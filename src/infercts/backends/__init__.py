@@ -37,6 +37,10 @@ class Backend:
     name: str
     implementation: Any
     scopes: dict[str, Scope]  # one for each operation that it has
+    # What it says of itself, for the result.
+    version: str | None
+    entry_points: dict[str, tuple[str, ...]]
+    switches: tuple[str, ...]
 
     def allowed(self, operation: str, conditions: frozenset[Condition]) -> frozenset[Condition]:
         """Those of the conditions that are inside the operation's scope."""
@@ -69,7 +73,24 @@ def load_backend(name: str) -> Backend:
             raise InputError(f"{choices}, or give an importable module[:attribute]") from None
         cause = _NO_TRITON if missing == "triton" else f"{type(problem).__name__}: {problem}"
         raise InputError(f"backend {name!r} does not load: {cause}") from problem
-    return Backend(name, found, _read_scopes(name, found))
+    return Backend(
+        name,
+        found,
+        _read_scopes(name, found),
+        _declared(name, found, "version", str | None) or None,
+        _declared(name, found, "entry_points", dict[str, tuple[str, ...]] | None) or {},
+        _declared(name, found, "switches", tuple[str, ...] | None) or (),
+    )
+
+
+def _declared(name: str, implementation: Any, attribute: str, kind: Any) -> Any:
+    value = getattr(implementation, attribute, None)
+    if callable(value) or isinstance(value, ModuleType):  # imported by a module, for its own use
+        return None
+    try:
+        return msgspec.convert(value, kind)
+    except msgspec.ValidationError as problem:
+        raise InputError(f"backend {name!r} has a bad `{attribute}`: {problem}") from None
 
 
 def _import_file(path: Path) -> ModuleType:

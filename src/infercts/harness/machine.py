@@ -9,6 +9,7 @@ from dataclasses import dataclass
 import msgspec
 import torch
 
+from infercts.backends import Backend
 from infercts.harness import interpreter
 from infercts.results.records import Device, Stack
 from infercts.targets import Target
@@ -61,7 +62,7 @@ class Machine:
             return True
         return False
 
-    def stack(self, backend: str, seed: int) -> Stack:
+    def stack(self, backend: Backend, seed: int) -> Stack:
         device = None
         if self.card:
             own = self.card.target
@@ -79,7 +80,9 @@ class Machine:
             torch=str(torch.__version__),
             triton=importlib.import_module("triton").__version__ if has_triton() else None,
             python=platform.python_version(),
-            backend=backend,
+            backend=backend.name,
+            backend_version=backend.version,
+            switches={name: os.environ.get(name) for name in backend.switches},
             seed=seed,
         )
 

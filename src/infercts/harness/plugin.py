@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 import hypothesis
+import msgspec
 import pytest
 import torch
 from hypothesis.errors import InvalidArgument
@@ -30,6 +31,8 @@ _MARKERS = {
     "compile": "builds kernels for a target without running them",
     "perf": "measures speed",
     "selftest": "tests the suite itself; on no must-pass list",
+    "recorded": "replays a real measurement",
+    "advisory": "on no must-pass list, since not every machine can run it",
 }
 _RIG = pytest.StashKey[Rig]()
 
@@ -48,6 +51,14 @@ def pytest_addoption(parser: pytest.Parser) -> None:
     )
     add("--case", action="append", default=[], metavar="ID", help="run only this case")
     add("--example", metavar="JSON", help="give a property only this input, as a failure printed")
+    add(
+        "--allocator-logs",
+        action="append",
+        default=[],
+        type=Path,
+        metavar="DIR",
+        help="make a case of each llama.cpp fixture or log in this folder",
+    )
     add("--qualify", metavar="TARGET", help="private to `infercts qualify`")
     add("--result-dir", type=Path, help="private to `infercts qualify`")
 
@@ -95,7 +106,7 @@ def pytest_collection_modifyitems(config: pytest.Config, items: list[pytest.Item
     run, must_pass = config.stash[RUN], {}
     for item in items:
         markers = {marker.name for marker in item.iter_markers()}
-        if "selftest" in markers:
+        if markers & {"selftest", "advisory"}:
             continue
         own = [name for name in run.targets if name in markers]
         if not own:
@@ -126,20 +137,31 @@ def rig(request: pytest.FixtureRequest) -> Rig:
     return made
 
 
+def _facts(item: pytest.Item, rig: Rig | None) -> dict[str, Any]:
+    """Fields of the case's record, in types that can pass from a worker to the controller."""
+    card = item.config.stash[RUN].machine.card
+    evidence = rig.evidence if rig else Evidence.CPU
+    if item.get_closest_marker("recorded"):
+        evidence = Evidence.RECORDED
+    # A case with no rig gives its figures to pytest's `record_property`.
+    figures = {name: value for name, value in item.user_properties if type(value) in (int, float)}
+    facts: dict[str, Any] = {"evidence": evidence, "figures": figures}
+    if card and evidence is Evidence.SILICON:
+        facts["arch"] = card.target.arch
+    if rig:
+        figures.update(rig.figures)
+        facts |= {"operation": rig.operation, "bound_used": rig.bound_used, "builds": rig.builds}
+        facts |= {"skipped_as": rig.skipped_as, "kernels": sorted(rig.kernels)}
+    return dict(msgspec.to_builtins(facts))
+
+
 @pytest.hookimpl(wrapper=True)
 def pytest_runtest_makereport(
     item: pytest.Item, call: pytest.CallInfo[Any]
 ) -> Generator[None, pytest.TestReport, pytest.TestReport]:
     report = yield
     run, rig = item.config.stash[RUN], item.stash.get(_RIG, None)
-    card = run.machine.card
-    evidence = rig.evidence if rig else Evidence.CPU
-    facts: dict[str, Any] = {"evidence": evidence.value}
-    if card and evidence is Evidence.SILICON:
-        facts["arch"] = card.target.arch
-    if rig:
-        facts |= {"operation": rig.operation, "bound_used": rig.bound_used}
-        facts["skipped_as"] = rig.skipped_as.value
+    facts = _facts(item, rig)
     if report.failed and not item.get_closest_marker("selftest"):
         facts["rerun"] = run.rerun_command(item.nodeid, *(rig.rerun_options if rig else []))
         explained = call.excinfo and call.excinfo.errisinstance(CaseFailure)

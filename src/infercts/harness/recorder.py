@@ -1,6 +1,7 @@
 """Gathers every case's report into one result, which decides how the run ends."""
 
 import time
+from collections import defaultdict
 from collections.abc import Generator
 from datetime import datetime, timezone
 from typing import Any
@@ -27,11 +28,12 @@ class Recorder:
     def __init__(self, config: pytest.Config) -> None:
         self._config, self._run = config, config.stash[RUN]
         self._started, self._clock = datetime.now(timezone.utc), time.monotonic()
-        self._stack = self._run.machine.stack(self._run.backend.name, self._run.seed)
+        self._stack = self._run.machine.stack(self._run.backend, self._run.seed)
         self._obstacle = self._run.obstacle()
         self._problems = [self._obstacle] if self._obstacle else []
         self._selected: set[str] = set()
         self._cases: dict[str, Case] = {}
+        self._kernels: defaultdict[str, set[str]] = defaultdict(set)
 
     def _say(self, lines: list[str]) -> None:
         if terminal := self._config.pluginmanager.get_plugin("terminalreporter"):
@@ -86,6 +88,9 @@ class Recorder:
     def _case(self, report: pytest.TestReport) -> Case:
         facts = dict(getattr(report, "infercts", {}))
         skipped_as = facts.pop("skipped_as", Outcome.SKIPPED)
+        if (operation := facts.get("operation")) and not report.skipped:
+            named = self._run.backend.entry_points.get(operation, ())
+            self._kernels[operation].update(facts["kernels"], named)
         outcome, reason = Outcome.PASSED, None
         if report.skipped:
             outcome, facts = skipped_as, {"operation": facts.get("operation")}
@@ -139,15 +144,20 @@ class Recorder:
             seconds=round(time.monotonic() - self._clock, 1),
             stack=self._stack,
             scopes=run.backend.scopes,
+            kernels={operation: sorted(seen) for operation, seen in sorted(self._kernels.items())},
             conditions_off=names(run.without),
             whole_suite=lists_known,
             problems=self._problems,
-            claims=[
-                Claim(target=name, arch=None if name == PORTABLE else run.targets[name].arch)
-                for name in run.claimed
-            ],
+            claims=[self._claim(name) for name in run.claimed],
             cases=cases,
         )
+
+    def _claim(self, name: str) -> Claim:
+        if name == PORTABLE:
+            return Claim(target=name, arch=None)
+        target, device = self._run.targets[name], self._stack.device
+        unshown = () if device and device.arch == target.arch else target.only_on_silicon
+        return Claim(target=name, arch=target.arch, only_on_silicon=list(unshown))
 
 
 def _rank(case: Case) -> tuple[int, bool]:

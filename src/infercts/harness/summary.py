@@ -19,7 +19,7 @@ def opening(stack: Stack) -> list[str]:
         f"device: {hardware}",
         f"driver: {driver}",
         f"torch: {stack.torch}, Triton: {stack.triton or 'not installed'}, Python: {stack.python}",
-        f"backend: {stack.backend}, seed: {stack.seed}",
+        f"backend: {' '.join(filter(None, (stack.backend, stack.backend_version)))}, seed: {stack.seed}",
     ]
 
 
@@ -39,6 +39,9 @@ def closing(result: Result) -> list[str]:
         coverage = f", {claim.passed} of {claim.must_pass} must-pass cases passed"
         lines.append(f"{claim.target}: {claim.verdict.value}{coverage if claim.must_pass else ''}")
         lines += [f"  {reason}" for reason in claim.reasons]
+        if claim.verdict is Verdict.REHEARSAL and claim.only_on_silicon:
+            lines.append(f"  only a {claim.arch} card can show:")
+            lines += [f"    {what}" for what in claim.only_on_silicon]
     only_rehearsed = " (no card is qualified)" if result.verdict is Verdict.REHEARSAL else ""
     return [*lines, f"Verdict: {result.verdict.value}{only_rehearsed}"]
 

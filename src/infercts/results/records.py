@@ -6,6 +6,7 @@ from enum import Enum
 from msgspec import Struct
 
 from infercts.protocol import Scope
+from infercts.results.builds import Build
 
 FORMAT = 1
 
@@ -63,6 +64,8 @@ class Stack(Struct, kw_only=True):
     triton: str | None
     python: str
     backend: str
+    backend_version: str | None = None
+    switches: dict[str, str | None] = {}  # the environment variables that the backend names
     seed: int
 
 
@@ -74,6 +77,8 @@ class Case(Struct, kw_only=True, omit_defaults=True):
     evidence: Evidence | None = None
     arch: str | None = None  # of the GPU that it ran on
     bound_used: float | None = None
+    figures: dict[str, float] = {}  # what it measured
+    builds: list[Build] = []
     seconds: float = 0.0
     reason: str | None = None
     rerun: str | None = None
@@ -86,6 +91,7 @@ class Claim(Struct, kw_only=True):
     reasons: list[str] = []
     must_pass: int = 0
     passed: int = 0
+    only_on_silicon: list[str] = []  # what a rehearsal leaves unshown
 
 
 class Result(Struct, kw_only=True):
@@ -97,6 +103,7 @@ class Result(Struct, kw_only=True):
     seconds: float
     stack: Stack
     scopes: dict[str, Scope]  # one for each operation that the backend has
+    kernels: dict[str, list[str]] = {}  # by operation: entry points called, Triton kernels seen
     conditions_off: list[str]
     whole_suite: bool  # False where the must-pass lists may be missing cases
     problems: list[str]  # whatever cut the run short

@@ -78,13 +78,13 @@ class Peer:
         self.version = self.library.version()
         self.switches = self.library.switches
         self.supports: dict[str, Scope] = {}
-        self.entry_points: dict[str, str] = {}
+        self.entry_points: dict[str, tuple[str, ...]] = {}
         for adapter in self.adapters():
             for name in adapter.calls:
                 entry(name)  # a broken install is one error now, and not a failure of every case
             operation = adapter.function.__name__
             self.supports[operation] = adapter.scope
-            self.entry_points[operation] = ", ".join(adapter.calls)
+            self.entry_points[operation] = adapter.calls
             for function in filter(None, (adapter.function, adapter.planner)):
                 setattr(self, function.__name__, function)
 
