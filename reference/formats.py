@@ -24,7 +24,7 @@ class Format:
         code = torch.arange(self.finite_codes + 1)
         exponent, fraction = code >> self.fraction_bits, code % 2**self.fraction_bits
         significand = fraction.double() / 2**self.fraction_bits + (exponent > 0)
-        return significand * (exponent.clamp(min=1) - self.bias).double().exp2()
+        return (exponent.clamp(min=1) - self.bias).double().exp2().mul(significand)
 
     def values(self) -> Tensor:
         """Of every code, in float64."""

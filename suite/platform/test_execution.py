@@ -58,7 +58,7 @@ def test_addresses_past_4_gib(rig, probes):
     pool = memory.view(torch.uint8, [top + 64], [1])
     # Were an offset cut to 31 or 32 bits, it would meet another.
     places = sorted({base + step for base in (0, 2**31, 2**32, top) for step in (0, 1, 17, 63)})
-    places = (places + [2**31 - 1, 2**32 - 1, 2**32 - 2, 2**31 - 2])[:16]
+    places = [*places, 2**31 - 1, 2**32 - 1, 2**32 - 2, 2**31 - 2][:16]
     offsets = torch.tensor(places, device=rig.device)
     first, second = torch.arange(1, 33, dtype=torch.uint8, device=rig.device).view(2, 16)
     pool[offsets], old = first, torch.zeros_like(first)

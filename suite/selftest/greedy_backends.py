@@ -1,5 +1,6 @@
-"""Triton backends that want more shared memory than SM12.0 has. Only their builds matter."""
+"""Triton kernels and backends that would not launch on some target. Only their builds matter."""
 
+import torch
 import triton
 import triton.language as tl
 
@@ -26,3 +27,40 @@ class Autotuned:
 
     def sconv(self, x, *_):
         self.kernel[(1,)](x.new_zeros(128, 1024))
+
+
+class AsksTheCard:
+    """Chooses its tile as real wrappers do, from what torch says of the device."""
+
+    def sconv(self, x, *_):
+        assert x.is_cuda
+        is_hopper = torch.cuda.get_device_capability(x.device) == (9, 0)
+        square[(1,)](torch.zeros(128, 1024, dtype=x.dtype, device="cuda"), 512 if is_hopper else 64)
+
+
+@triton.jit
+def ragged(x):
+    tl.store(x + tl.arange(0, 3), 0)
+
+
+class DoesNotCompile:
+    def sconv(self, x, *_):
+        ragged[(1,)](x)
+
+
+@triton.jit
+def fp4_product(values, scales, out, ROWS: tl.constexpr):
+    rows = tl.arange(0, ROWS)[:, None]
+    operand = tl.load(values + rows * 64 + tl.arange(0, 64)[None, :])
+    scale = tl.load(scales + rows * 4 + tl.arange(0, 4)[None, :])
+    product = tl.dot_scaled(operand, scale, "e2m1", tl.trans(operand), scale, "e2m1")
+    tl.store(out + rows * ROWS + tl.arange(0, ROWS)[None, :], product)
+
+
+def launch_fp4_product():
+    data = torch.zeros(64, 64, dtype=torch.uint8)
+    fp4_product[(1,)](data, data, torch.zeros(64, 64), 64)
+
+
+def launch_square(size):
+    square[(1,)](torch.zeros(128, size, dtype=torch.bfloat16), size)

@@ -102,7 +102,7 @@ def test_cases_stay_inside_a_declared_scope(qualify):
     assert by_id["attention/test_long_contexts.py::test_all_64_segments_hold_keys"] == "passed"
     assert by_id["attention/test_features.py::test_scoring[sinks-one-pass]"] == "out-of-scope"
     assert by_id["sconv/test_convolution.py::test_seeded[0]"] == "out-of-scope"
-    assert by_id["platform/test_compile.py::test_kernels_fit[sm120]"] == "not-applicable"
+    assert by_id["platform/test_compile.py::test_kernels_fit[attention-sm120]"] == "not-applicable"
     assert "dtypes float16; head_sizes 64" in finished.stdout
 
 

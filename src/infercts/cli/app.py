@@ -5,6 +5,7 @@ from typing import Annotated
 
 import typer
 
+from infercts.cli.compile import compile_
 from infercts.cli.qualify import qualify
 from infercts.cli.start import MEMORY_COMMANDS
 
@@ -15,6 +16,7 @@ app = typer.Typer(
     rich_markup_mode=None,
 )
 app.command()(qualify)
+app.command("compile")(compile_)
 for _name, _summary in MEMORY_COMMANDS.items():
     app.command(_name, help=_summary)(lambda: None)  # for --help alone, since `start` runs them
 

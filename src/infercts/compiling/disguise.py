@@ -56,10 +56,10 @@ def disguised_as(target: Target) -> Iterator[None]:
     }
     with ExitStack() as stack:
         if torch.cuda.is_available():
-            torch.cuda.init()  # which must see the real card
+            torch.cuda.current_device()  # starts CUDA, which must see the real card
         else:
             answers |= {"current_device": lambda: 0, "device": lambda device: nullcontext()}
-            stack.enter_context(_OnTheHost())  # type: ignore[no-untyped-call]
+            stack.enter_context(_OnTheHost())
         stack.enter_context(patch.multiple(torch.cuda, **answers))
         hip = (torch.version.hip or "7.0.0") if target.is_amd else None
         stack.enter_context(patch.object(torch.version, "hip", hip))

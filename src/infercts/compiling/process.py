@@ -52,7 +52,7 @@ def _build_here(pickled: bytes, target: Target) -> tuple[list[Build], str]:
             # Unpickling imports the kernels, which may already ask what card this is.
             shapes = pickle.loads(pickled)()
             for shape in shapes if inspect.isgenerator(shapes) else ():
-                capture.shape = shape
+                capture.shape = str(shape)
         except Exception as problem:
             place = traceback.extract_tb(problem.__traceback__)[-1]
             where = f"{capture.shape or 'the launch'} raised at {Path(place.filename).name}"

@@ -31,7 +31,7 @@ def table_of(builds: Sequence[Build], target: Target) -> list[str]:
         figures = needs, str(build.registers), str(build.spill_bytes)
         matrix = " ".join(map(_short, build.matrix)) or "-"
         cells = (*figures, matrix) if build.registers else ("-", "-", "-", "does not compile")
-        rows.append(("FAIL" if build.problem else "ok", build.kernel, build.shape, *cells))  # type: ignore[arg-type]
+        rows.append(("FAIL" if build.problem else "ok", build.kernel, build.shape, *cells))
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     return [
         "  ".join(

@@ -15,11 +15,12 @@ def opening(stack: Stack) -> list[str]:
         driver = f"{device.driver}, {device.runtime}"
     else:
         hardware, driver = "cpu (no GPU; Triton kernels are interpreted)", "none"
+    backend = " ".join(filter(None, (stack.backend, stack.backend_version)))
     return [
         f"device: {hardware}",
         f"driver: {driver}",
         f"torch: {stack.torch}, Triton: {stack.triton or 'not installed'}, Python: {stack.python}",
-        f"backend: {' '.join(filter(None, (stack.backend, stack.backend_version)))}, seed: {stack.seed}",
+        f"backend: {backend}, seed: {stack.seed}",
     ]
 
 

@@ -14,8 +14,8 @@ from typing import Any
 
 import numpy as np
 
-from infercts.errors import InputError
 from infercts.compiling.autotuning import first_config_that
+from infercts.errors import InputError
 
 
 @functools.cache

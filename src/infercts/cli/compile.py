@@ -1,0 +1,60 @@
+"""`infercts compile`."""
+
+import contextlib
+import io
+import tempfile
+from pathlib import Path
+from typing import Annotated
+
+import msgspec
+import typer
+
+from infercts.backends import DEFAULT_BACKEND
+from infercts.cli.kit import run_suite
+from infercts.compiling.table import table_of
+from infercts.results.files import RESULT
+from infercts.results.records import Outcome, Result
+from infercts.targets import Target, target_named
+
+_UNFINISHED = 10
+
+
+def compile_(
+    target: Annotated[str, typer.Option(help="The target to build for. No card is needed.")],
+    backend: Annotated[
+        str, typer.Option(help="The kernels to build: a name, or module[:attribute].")
+    ] = DEFAULT_BACKEND,
+) -> None:
+    """Build a backend's Triton kernels for a target, and show what each needs.
+
+    Exits 1 if one does not compile, or would not launch there.
+    """
+    wanted = target_named(target)
+    print(f"Building the kernels of {backend} for {wanted.name} ({wanted.arch})", flush=True)
+    with tempfile.TemporaryDirectory(prefix="infercts-") as folder:
+        options = ["-m", f"compile and {wanted.name}", f"--backend={backend}"]
+        options += [f"--result-dir={folder}", "-p", "xdist", "-n", "auto", "--maxprocesses=3"]
+        with contextlib.redirect_stdout(io.StringIO()) as said:
+            status = run_suite(options)
+        path = Path(folder) / RESULT
+        result = msgspec.json.decode(path.read_bytes(), type=Result) if path.exists() else None
+    if result is None or result.problems or not result.cases:
+        print(said.getvalue(), end="")
+        raise typer.Exit(_UNFINISHED if result else status)
+    raise typer.Exit(_show(result, wanted))
+
+
+def _show(result: Result, target: Target) -> int:
+    builds = [build for case in result.cases for build in case.builds]
+    if builds:
+        print(*table_of(builds, target), sep="\n")
+    idle = [case for case in result.cases if case.outcome is not Outcome.PASSED]
+    for case in idle:
+        print(f"{case.outcome.value}: {case.reason or case.id}")
+    if any(case.outcome.is_failure for case in idle):
+        return 1
+    if any(case.outcome is not Outcome.NOT_APPLICABLE for case in idle):
+        return _UNFINISHED
+    built = f"All {len(builds)} builds fit {target.name}, with Triton {result.stack.triton}."
+    print(f"{built} None was run." if builds else "Not applicable: nothing was checked.")
+    return 0
