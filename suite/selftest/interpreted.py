@@ -84,3 +84,19 @@ def load_half(source, result):
 @triton.jit
 def take_tickets(counter, tickets):
     tl.store(tickets + tl.program_id(0), tl.atomic_add(counter, 1))
+
+
+@triton.jit
+def multiply_integers(result, narrow, wide: tl.int64):
+    tl.store(result, narrow * wide)
+
+
+@triton.jit
+def multiply_fp4(a, a_scales, b, b_scales, result):
+    rows = tl.arange(0, 64)[:, None]
+    values, scales = rows * 64 + tl.arange(0, 64), rows * 4 + tl.arange(0, 4)
+    left, right = tl.load(a + values), tl.load(b + values)
+    left_scales, right_scales = tl.load(a_scales + scales), tl.load(b_scales + scales)
+    tl.store(
+        result + values, tl.dot_scaled(left, left_scales, "e2m1", right.T, right_scales, "e2m1")
+    )

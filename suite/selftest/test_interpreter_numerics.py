@@ -7,6 +7,7 @@ import pytest
 import torch
 
 from infercts.harness.machine import this_machine
+from reference.mxfp4 import dequantize
 from suite.drawing import Draws
 
 pytestmark = pytest.mark.selftest
@@ -122,3 +123,17 @@ def test_scalar_comparison_in_a_mask(kernels, flag, want, dtype):
     flags, result = on_device(torch.tensor([flag], dtype=dtype), torch.zeros(4, dtype=torch.int32))
     kernels.fill_if_positive[(1,)](flags, result)
     assert result.tolist() == want
+
+
+def test_annotated_integer_is_wide(kernels):
+    (result,) = on_device(torch.zeros(1, dtype=torch.int64))
+    kernels.multiply_integers[(1,)](result, 2**20 + 3, 2**20)
+    assert result.item() == (2**20 + 3) * 2**20
+
+
+def test_fp4_dot_is_exact(kernels):
+    draws = Draws(0)
+    a, b = ((draws.bytes(0, 256, 64, 64), draws.bytes(126, 129, 64, 4)) for _ in range(2))
+    *operands, result = on_device(*a, *b, torch.empty(64, 64))
+    kernels.multiply_fp4[(1,)](*operands, result)
+    assert torch.equal(result.cpu().double(), dequantize(*a) @ dequantize(*b).T)

@@ -6,7 +6,9 @@ Triton has moved one.
 
 import dataclasses
 import functools
+import inspect
 import os
+import re
 import sys
 import warnings
 from types import ModuleType
@@ -37,6 +39,7 @@ def install() -> None:
     Autotuner.run = first_config_that(lambda _: True)
     _allow_runtime_ranges(interpreter)
     _type_comparisons(interpreter)
+    _obey_integer_annotations(interpreter)
     _drop_idle_work(interpreter)
     _reduce_xor_at_once(interpreter)
     _hush_numpy(interpreter.GridExecutor)
@@ -64,6 +67,31 @@ def _type_comparisons(interpreter: ModuleType) -> None:
         return result
 
     interpreter.InterpreterBuilder.binary_op = typed
+
+
+def _obey_integer_annotations(interpreter: ModuleType) -> None:
+    """The compiler widens `stride: tl.int64`. The interpreter goes by its value, and overflows."""
+    from triton.runtime.jit import KernelParam
+
+    to_host, tl = interpreter.GridExecutor._init_args_hst, interpreter.tl
+
+    def to_host_typed(self: Any, args: Any, kwargs: Any) -> Any:
+        args, kwargs = to_host(self, args, kwargs)
+        parameters = inspect.signature(self.fn).parameters
+
+        def typed(name: str, value: Any) -> Any:
+            if type(value) is not int or name not in parameters:
+                return value
+            declared = KernelParam(0, parameters[name], False, False).annotation_type
+            if not re.fullmatch(r"[iu](8|16|32|64)", declared):
+                return value
+            dtype = tl.str_to_ty(declared, None)
+            data = np.array([value]).astype(interpreter._get_np_dtype(dtype))
+            return tl.tensor(interpreter.TensorHandle(data, dtype), dtype)
+
+        return [*map(typed, parameters, args)], {k: typed(k, v) for k, v in kwargs.items()}
+
+    interpreter.GridExecutor._init_args_hst = to_host_typed
 
 
 def _drop_idle_work(interpreter: ModuleType) -> None:
