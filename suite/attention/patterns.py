@@ -92,6 +92,13 @@ def ramp(case, draws, new, keys, scale):
     return q, k, v
 
 
+def sunken(case, draws, new, keys, scale):
+    """Scores of minus a million, under any finite mask. Only a row with one key is left exact."""
+    q, k, v = _normal(case, draws, new, keys)
+    q[..., 0], k[..., 0] = -1e6 / (2048 * scale), 2048
+    return q, k, v
+
+
 def offset(case, draws, new, keys, scale):
     """Flat scores over values of one sign: a narrow accumulator stalls."""
     q, k, v = _normal(case, draws, new, keys)
@@ -121,5 +128,5 @@ def saturated(case, draws, new, keys, scale):
 
 PATTERNS = {
     pattern.__name__: pattern
-    for pattern in (noise, needles, census, ramp, offset, mean, extremes, saturated)
+    for pattern in (noise, needles, census, ramp, sunken, offset, mean, extremes, saturated)
 }

@@ -22,6 +22,15 @@ def test_scores_far_from_zero(rig, dtype, splits):
     check(rig, dtype, splits, requests=((1, 300), (1, 5)), pattern="ramp")
 
 
+def test_masked_keys_lose_to_any_score(rig, dtype, splits):
+    check(rig, dtype, splits, requests=((1, 1), (3, 3)), pattern="sunken")
+
+
+def test_sink_far_above_the_early_scores(rig, dtype, splits):
+    """It must join the maximum of the whole row, and not that of one segment."""
+    check(rig, dtype, splits, requests=((1, 2100),), pattern="ramp", sinks=True)
+
+
 def test_result_is_rounded_once(rig, dtype, splits):
     check(rig, dtype, splits, requests=((1, 512), (1, 8)), pattern="mean")
 
