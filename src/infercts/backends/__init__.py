@@ -21,6 +21,7 @@ _BUILT_IN = {
     "torch": "infercts.backends.plain",
     "vllm": "infercts.backends.peers.vllm_ops:Default",
     "vllm-flash": "infercts.backends.peers.vllm_ops:Flash",
+    "vllm-flash-sinks": "infercts.backends.peers.vllm_ops:FlashSinks",
     "vllm-persistent-topk": "infercts.backends.peers.vllm_ops:PersistentTopk",
     "vllm-row-topk": "infercts.backends.peers.vllm_ops:RowTopk",
     "vllm-prefill-topk": "infercts.backends.peers.vllm_ops:PrefillTopk",

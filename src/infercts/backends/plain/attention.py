@@ -43,9 +43,8 @@ def _attend(q: Tensor, k: Tensor, v: Tensor, visible: Tensor, scoring: Scoring) 
     q = torch.unflatten(q, 1, (len(k), group)).transpose(0, 1).flatten(1, 2)
     visible = visible.repeat_interleave(group, 0)
     if scoring.softcap is None and scoring.sinks is None:
-        out = scaled_dot_product_attention(q[None], k[None], v[None], visible, scale=scoring.scale)[
-            0
-        ]
+        batched = q[None], k[None], v[None]
+        (out,) = scaled_dot_product_attention(*batched, visible, scale=scoring.scale)
     else:  # which scaled_dot_product_attention does not take
         scores = q @ k.mT * scoring.scale
         if scoring.softcap is not None:

@@ -22,5 +22,9 @@ def paged_attention(
     entry(_ATTENTION)(**arguments, sinks=scoring.sinks, max_seqlen_k=batch.max_seq_len)
 
 
-# The kernel has one head size, and takes no stride for a head's elements.
-ADAPTER = Adapter(paged_attention, (_ATTENTION,), Scope(without=("diffkv", "odd-strides")))
+# The kernel has one head size, and takes no stride for a head's elements. In a decode step it
+# takes row n for request n's. Its launcher asserts that a page divides a tile.
+_SCOPE = Scope(
+    page_sizes=(16, 32, 64, 128, 256), without=("diffkv", "odd-strides", "empty-requests")
+)
+ADAPTER = Adapter(paged_attention, (_ATTENTION,), _SCOPE)

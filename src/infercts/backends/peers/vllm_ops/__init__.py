@@ -26,7 +26,13 @@ class Default(_VllmPeer):
 class Flash(_VllmPeer):
     def adapters(self) -> Iterator[Adapter]:
         _require_gpu(nvidia=True)
-        yield flash.adapter()
+        yield flash.adapter(sinks=False)
+
+
+class FlashSinks(_VllmPeer):
+    def adapters(self) -> Iterator[Adapter]:
+        _require_gpu(nvidia=True)
+        yield flash.adapter(sinks=True)
 
 
 class PersistentTopk(_VllmPeer):

@@ -49,15 +49,17 @@ def paged_attention(
     entry(_ATTENTION)(**arguments, **step, max_seqlen_k=batch.max_seq_len)
 
 
-def adapter() -> Adapter:
+def adapter(sinks: bool) -> Adapter:
+    """Sinks come in bf16 only, and never with heads of two sizes: a scope of their own."""
     version = entry(_VERSION)()
-    if version is None:
-        raise RuntimeError("vLLM has no FlashAttention for this GPU")
+    if version is None or (sinks and version == 2):
+        raise RuntimeError(f"vLLM has no FlashAttention{' with sinks' * sinks} for this GPU")
     # It checks for unit last strides, and reads an fp8 cache only with fp8 queries.
-    without = "odd-strides", "fp8-cache"
-    if version == 2:
-        scope = Scope(head_sizes=_HEAD_SIZES, without=(*without, "diffkv", "sinks"))
+    without: tuple[str, ...] = "odd-strides", "fp8-cache"
+    if sinks:
+        scope = Scope(dtypes=("bfloat16",), head_sizes=_HEAD_SIZES, without=(*without, "diffkv"))
     else:
-        pairs = ((192, 128), (64, 128)) if version == 3 else ((192, 128),)
+        pairs = {2: (), 3: ((192, 128), (64, 128))}.get(version, ((192, 128),))
+        without += ("sinks",) if pairs else ("sinks", "diffkv")
         scope = Scope(head_sizes=(*_HEAD_SIZES, *pairs), without=without)
     return Adapter(paged_attention, (_ATTENTION, *_KERNELS.get(version, ())), scope, plan_attention)
