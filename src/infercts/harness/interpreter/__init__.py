@@ -4,7 +4,6 @@ This hooks Triton's private classes. The self-tests hold every hook, so they sho
 Triton has moved one.
 """
 
-import dataclasses
 import functools
 import inspect
 import os
@@ -31,8 +30,9 @@ def install() -> None:
     os.environ["TRITON_INTERPRET"] = "1"
     from triton.runtime import Autotuner, interpreter
 
-    from infercts.harness.interpreter import numerics, sanitizer, scaled_dot
+    from infercts.harness.interpreter import numerics, sanitizer, scaled_dot, speed
 
+    speed.install(interpreter)
     numerics.install(interpreter)
     sanitizer.install(interpreter)
     scaled_dot.install(interpreter)
@@ -40,8 +40,6 @@ def install() -> None:
     _allow_runtime_ranges(interpreter)
     _type_comparisons(interpreter)
     _obey_integer_annotations(interpreter)
-    _drop_idle_work(interpreter)
-    _reduce_xor_at_once(interpreter)
     _hush_numpy(interpreter.GridExecutor)
 
 
@@ -92,44 +90,6 @@ def _obey_integer_annotations(interpreter: ModuleType) -> None:
         return [*map(typed, parameters, args)], {k: typed(k, v) for k, v in kwargs.items()}
 
     interpreter.GridExecutor._init_args_hst = to_host_typed
-
-
-def _drop_idle_work(interpreter: ModuleType) -> None:
-    """Most of the interpreter's time goes on two things that change no result."""
-    # Overflow checks are computed for every integer operation, and asserted only in debug mode.
-    builder = interpreter.interpreter_builder
-    builder.options = dataclasses.replace(builder.options, sanitize_overflow=False)
-
-    # triton.language is patched again at each call of a device function. Once a launch is enough.
-    function, executor = interpreter.InterpretedFunction, interpreter.GridExecutor
-    call_function, launch = function.__call__, executor.__call__
-    patched: set[Any] = set()
-
-    def call_patching_once(self: Any, *args: Any, **kwargs: Any) -> Any:
-        if self.fn in patched:
-            return self.rewrite()(*args, **kwargs)
-        patched.add(self.fn)
-        return call_function(self, *args, **kwargs)
-
-    def launch_afresh(self: Any, *args: Any, **kwargs: Any) -> Any:
-        patched.clear()
-        return launch(self, *args, **kwargs)
-
-    function.__call__, executor.__call__ = call_patching_once, launch_afresh
-
-
-def _reduce_xor_at_once(interpreter: ModuleType) -> None:
-    """tl.sort is made of xor reductions, which would run element by element in Python."""
-    apply = interpreter.ReduceOps.apply_impl
-
-    def apply_quickly(self: Any, tensors: Any) -> Any:
-        if self.combine_fn != interpreter.tl.standard._xor_combine:
-            return apply(self, tensors)
-        (tensor,) = tensors
-        reduced = np.bitwise_xor.reduce(tensor.handle.data, self.axis, keepdims=self.keep_dims)
-        return self.to_tensor(reduced, tensor.dtype)
-
-    interpreter.ReduceOps.apply_impl = apply_quickly
 
 
 def _hush_numpy(executor: Any) -> None:

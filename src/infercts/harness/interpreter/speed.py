@@ -1,0 +1,109 @@
+"""Spares the interpreter work that changes no result, which is most of its time."""
+
+import dataclasses
+import inspect
+from types import ModuleType
+from typing import Any
+
+import numpy as np
+
+
+def install(interpreter: ModuleType) -> None:
+    _drop_idle_work(interpreter)
+    _reduce_xor_at_once(interpreter)
+    _remember_block_types(interpreter.tl)
+    _remember_shapes(interpreter)
+    _remember_lookups(interpreter)
+
+
+def _drop_idle_work(interpreter: ModuleType) -> None:
+    # Overflow checks are computed for every integer operation, and asserted only in debug mode.
+    builder = interpreter.interpreter_builder
+    builder.options = dataclasses.replace(builder.options, sanitize_overflow=False)
+
+    # triton.language is patched again at each call of a device function. Once a launch is enough.
+    function, executor = interpreter.InterpretedFunction, interpreter.GridExecutor
+    call_function, launch = function.__call__, executor.__call__
+    patched: set[Any] = set()
+
+    def call_patching_once(self: Any, *args: Any, **kwargs: Any) -> Any:
+        if self.fn in patched:
+            return self.rewrite()(*args, **kwargs)
+        patched.add(self.fn)
+        return call_function(self, *args, **kwargs)
+
+    def launch_afresh(self: Any, *args: Any, **kwargs: Any) -> Any:
+        patched.clear()
+        return launch(self, *args, **kwargs)
+
+    function.__call__, executor.__call__ = call_patching_once, launch_afresh
+
+
+def _reduce_xor_at_once(interpreter: ModuleType) -> None:
+    """tl.sort is made of xor reductions, which would run element by element in Python."""
+    apply = interpreter.ReduceOps.apply_impl
+
+    def apply_quickly(self: Any, tensors: Any) -> Any:
+        if self.combine_fn != interpreter.tl.standard._xor_combine:
+            return apply(self, tensors)
+        (tensor,) = tensors
+        reduced = np.bitwise_xor.reduce(tensor.handle.data, self.axis, keepdims=self.keep_dims)
+        return self.to_tensor(reduced, tensor.dtype)
+
+    interpreter.ReduceOps.apply_impl = apply_quickly
+
+
+def _remember_block_types(tl: ModuleType) -> None:
+    """Each operation builds and checks its result's type anew. Equal shapes become one object."""
+    build = tl.block_type.__init__
+    types: dict[Any, dict[str, Any]] = {}
+    shapes: dict[Any, Any] = {}
+
+    def build_once(self: Any, element_ty: Any, shape: Any) -> None:
+        sizes = tuple([getattr(size, "value", size) for size in shape])
+        key = type(self), element_ty.name, sizes
+        if key not in types:
+            build(self, element_ty, shape)
+            types[key] = vars(self) | {"shape": shapes.setdefault(sizes, self.shape)}
+        self.__dict__.update(types[key])
+
+    tl.block_type.__init__ = build_once
+
+
+def _remember_shapes(interpreter: ModuleType) -> None:
+    tensor, semantic = interpreter.tl.tensor, interpreter.TritonSemantic
+    build, broadcast = tensor.__init__, semantic.broadcast_impl_value
+    known: dict[int, tuple[Any, dict[str, Any]]] = {}  # holds the shape, so that its id stays taken
+
+    def build_once(self: Any, handle: Any, type: Any) -> None:
+        shape = type.shape if type.is_block() else None
+        if id(shape) not in known:
+            build(self, handle, type)
+            known[id(shape)] = shape, {"shape": self.shape, "numel": self.numel}
+        self.__dict__.update(known[id(shape)][1], handle=handle, type=type, dtype=type.scalar)
+
+    def broadcast_if_unlike(self: Any, left: Any, right: Any) -> Any:
+        return (left, right) if left.shape is right.shape else broadcast(self, left, right)
+
+    tensor.__init__, semantic.broadcast_impl_value = build_once, broadcast_if_unlike
+
+
+def _remember_lookups(interpreter: ModuleType) -> None:
+    numpy_type, is_builtin = interpreter._get_np_dtype, interpreter.tl.core.is_builtin
+    numpy_types: dict[str, Any] = {}
+    builtins: dict[Any, list[str]] = {}
+
+    def numpy_type_once(dtype: Any) -> Any:
+        if dtype.name not in numpy_types:
+            numpy_types[dtype.name] = numpy_type(dtype)
+        return numpy_types[dtype.name]
+
+    def patch_builtins(owner: Any, builder: Any, scope: Any) -> None:
+        # Some are hidden while an outer call has them patched, so note them all.
+        if owner not in builtins:
+            builtins[owner] = [name for name, _ in inspect.getmembers(owner, callable)]
+        for name in builtins[owner]:
+            if is_builtin(member := getattr(owner, name, None)):
+                interpreter._patch_attr(owner, name, member, builder, scope)
+
+    vars(interpreter).update(_get_np_dtype=numpy_type_once, _patch_builtin=patch_builtins)
