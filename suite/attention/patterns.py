@@ -11,7 +11,7 @@ import torch
 _NEEDLE_SCORE = 24.0  # e^24 outweighs a million ordinary keys
 
 
-def _normal(case, draws, new, keys):
+def normal_operands(case, draws, new, keys):
     (query_heads, kv_heads), (k_size, v_size) = case.heads, case.sizes
     q, k = draws.normal(new, query_heads, k_size), draws.normal(keys, kv_heads, k_size)
     return q, k, draws.normal(keys, kv_heads, v_size)
@@ -25,13 +25,13 @@ def _by_row(q, values):
 
 def noise(case, draws, new, keys, scale):
     """From peaked rows, which show errors in the scores, to flat ones."""
-    q, k, v = _normal(case, draws, new, keys)
+    q, k, v = normal_operands(case, draws, new, keys)
     return q * _by_row(q, [4, 1, 8, 0.25])[..., None], k, v
 
 
 def needles(case, draws, new, keys, scale):
     """One key decides each row, and it lies at an edge. A better one lies just out of sight."""
-    q, k, v = _normal(case, draws, new, keys)
+    q, k, v = normal_operands(case, draws, new, keys)
     query_heads, kv_heads = case.heads
     last = torch.arange(keys - new, keys)[:, None].expand(new, query_heads)
     first = (last - (case.window or keys) + 1).clamp(min=0)
@@ -70,7 +70,7 @@ def _edges(draws, first, end, page_size):
 
 def census(case, draws, new, keys, scale):
     """Every key counts: it is one of the few that reach its own (head, column) of the output."""
-    q, k, v = _normal(case, draws, new, keys)
+    q, k, v = normal_operands(case, draws, new, keys)
     (query_heads, kv_heads), (k_size, v_size) = case.heads, case.sizes
     classes = min(query_heads // kv_heads, k_size)
     cell = draws.permutation(keys * kv_heads).view(keys, kv_heads).argsort(0)
@@ -84,7 +84,7 @@ def census(case, draws, new, keys, scale):
 
 def ramp(case, draws, new, keys, scale):
     """Scores far from 0 that rise or fall throughout, so the running maximum matters."""
-    q, k, v = _normal(case, draws, new, keys)
+    q, k, v = normal_operands(case, draws, new, keys)
     k[..., 0], k[..., 1] = 16, torch.linspace(-8, 8, keys, dtype=torch.float64)[:, None]
     # -20,000 is below the finite value with which some kernels mask.
     q[..., 0] = _by_row(q, [-200, 200, 0, -20_000, 90]) / (16 * scale)
@@ -94,26 +94,26 @@ def ramp(case, draws, new, keys, scale):
 
 def sunken(case, draws, new, keys, scale):
     """Scores of minus a million, under any finite mask. Only a row with one key is left exact."""
-    q, k, v = _normal(case, draws, new, keys)
+    q, k, v = normal_operands(case, draws, new, keys)
     q[..., 0], k[..., 0] = -1e6 / (2048 * scale), 2048
     return q, k, v
 
 
 def offset(case, draws, new, keys, scale):
     """Flat scores over values of one sign: a narrow accumulator stalls."""
-    q, k, v = _normal(case, draws, new, keys)
+    q, k, v = normal_operands(case, draws, new, keys)
     return q / 4, k, v / 8 + draws.uniform(1, 4, *v.shape[1:])
 
 
 def mean(case, draws, new, keys, scale):
     """Equal scores. Over 2^n keys the weights are exact, so any second rounding shows."""
-    q, k, v = _normal(case, draws, new, keys)
+    q, k, v = normal_operands(case, draws, new, keys)
     return torch.zeros_like(q), k, v
 
 
 def extremes(case, draws, new, keys, scale):
     """Magnitudes near the ends of the type's range, and for bf16 far beyond fp16's."""
-    q, k, v = _normal(case, draws, new, keys)
+    q, k, v = normal_operands(case, draws, new, keys)
     reach = 2.0 ** (12 if case.dtype == "float16" else 40)
     v = (v.clamp(-4, 4) + 8) * reach
     v[..., 1::2] /= 8 * reach**2
@@ -122,7 +122,7 @@ def extremes(case, draws, new, keys, scale):
 
 def saturated(case, draws, new, keys, scale):
     """Scores of up to hundreds of times the softcap, where e^(s/c) overflows."""
-    q, k, v = _normal(case, draws, new, keys)
+    q, k, v = normal_operands(case, draws, new, keys)
     return q * case.softcap * _by_row(q, [125, 0.3, 20, 1])[..., None], k, v
 
 

@@ -6,6 +6,7 @@ from typing import Annotated
 import typer
 
 from infercts.cli.compile import compile_
+from infercts.cli.faults import faults
 from infercts.cli.qualify import qualify
 from infercts.cli.start import MEMORY_COMMANDS
 
@@ -17,6 +18,7 @@ app = typer.Typer(
 )
 app.command()(qualify)
 app.command("compile")(compile_)
+app.command()(faults)
 for _name, _summary in MEMORY_COMMANDS.items():
     app.command(_name, help=_summary)(lambda: None)  # for --help alone, since `start` runs them
 

@@ -1,0 +1,58 @@
+"""`infercts faults`."""
+
+import json
+import os
+import subprocess
+import sys
+from importlib import metadata
+from pathlib import Path
+from typing import Annotated
+
+import msgspec
+import typer
+
+from infercts.cli.kit import KIT
+from infercts.errors import InputError
+from infercts.harness.provenance import suite_identity
+
+
+def faults(
+    only: Annotated[
+        list[str] | None,
+        typer.Option(metavar="TEXT", help="Try only those with this in their name. May repeat."),
+    ] = None,
+    named: Annotated[
+        int | None, typer.Option(min=0, help="Sample so many named faults. Default: all.")
+    ] = None,
+    mutants: Annotated[int, typer.Option(min=0, help="Sample so many mutants.")] = 120,
+    seed: Annotated[int, typer.Option(help="Seeds the samples, and every case's inputs.")] = 0,
+    workers: Annotated[
+        int | None, typer.Option(min=1, help="Faults tried at once. Default: one a core.")
+    ] = None,
+    out: Annotated[
+        Path | None, typer.Option(dir_okay=False, help="Save every trial in this new JSON file.")
+    ] = None,
+) -> None:
+    """Seed faults into the project's own code, and show which the suite catches. Needs no GPU.
+
+    Exits 1 if one survives that is not explained; 10 if the measurement is unfinished.
+    """
+    if out and (out.exists() or not out.absolute().parent.is_dir()):
+        raise InputError(f"--out must name a new file in an existing folder, not {out}")
+    # Imported late, so that the command line starts quickly.
+    from infercts.harness.machine import cores, has_triton
+
+    if not has_triton():
+        raise InputError("the faults are seeded into Triton kernels, and Triton is not installed")
+    about = {
+        "suite": msgspec.to_builtins(suite_identity(KIT)),
+        "torch": metadata.version("torch"),
+        "triton": __import__("triton").__version__,
+    }
+    options = {"only": only, "named": named, "count": mutants, "seed": seed, "about": about}
+    options |= {"workers": workers or cores(), "out": out and str(out.absolute())}
+    path = os.pathsep.join(filter(None, [str(KIT), os.environ.get("PYTHONPATH")]))
+    environment = os.environ | {"PYTHONPATH": path, "PYTHONDONTWRITEBYTECODE": "1"}
+    # From the kit's folder, since another `suite` in the current one would come first.
+    command = [sys.executable, "-m", "suite.faults", json.dumps(options)]
+    raise typer.Exit(subprocess.call(command, cwd=KIT, env=environment))

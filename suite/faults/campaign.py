@@ -1,0 +1,71 @@
+"""Tries faults against the suite and against the usual check, and checks the checks."""
+
+import tempfile
+from concurrent.futures import ThreadPoolExecutor
+from itertools import islice
+from pathlib import Path
+
+from msgspec import Struct
+
+from suite.faults.trial import USUAL_CHECK, BrokenTrial, Catch, compiles, first_catch
+
+_USUAL_SUBJECTS = "attention", "sconv", "indexer"
+
+
+class Trial(Struct, frozen=True, kw_only=True):
+    name: str
+    file: str
+    catch: Catch | None
+    usual_check_catches: bool | None  # None where it has nothing to say, as of an estimator
+
+
+class Campaign:
+    def __init__(self, seed, workers, notice):
+        self._seed, self._pool, self._notice = seed, ThreadPoolExecutor(workers), notice
+        self._catching = set()
+
+    def stop(self):
+        self._pool.shutdown(cancel_futures=True)
+
+    def try_named(self, faults):
+        trials = list(self._pool.map(self._try, faults))
+        for fault, trial in zip(faults, trials, strict=True):
+            if trial is None:
+                raise BrokenTrial(f"the fault {fault.name} does not compile")
+        return trials
+
+    def try_mutants(self, mutants, count):
+        """The first `count` that compile, and how many others came before the last of them."""
+        waiting, trials = iter(mutants), []
+        while batch := list(islice(waiting, count - sum(x is not None for x in trials))):
+            trials += self._pool.map(self._try, batch)
+        return [trial for trial in trials if trial], trials.count(None)
+
+    def _try(self, fault):
+        with tempfile.TemporaryDirectory(prefix="infercts-fault-") as name:
+            fault.plant(folder := Path(name))
+            if fault.file.endswith("_kernel.py") and not compiles(folder, fault):
+                return None
+            options = ("-m", fault.marker or "not advisory")
+            catch = self._first_catch(folder, fault.cases, options, fault.large)
+            if catch:
+                self._catching.add((catch.case.removeprefix("suite/"), options, fault.large))
+            usual = None
+            if fault.subject in _USUAL_SUBJECTS:
+                options = "-k", f"test_{fault.subject}"
+                usual = bool(self._first_catch(folder, [USUAL_CHECK], options))
+                self._catching.add((USUAL_CHECK, options, False))
+        trial = Trial(name=fault.name, file=fault.file, catch=catch, usual_check_catches=usual)
+        self._notice(trial)
+        return trial
+
+    def _first_catch(self, folder, cases, options, large=False):
+        return first_catch(folder, cases, seed=self._seed, options=options, large=large)
+
+    def false_alarms(self):
+        """Cases that have caught a fault and fail without one too, and so have shown nothing."""
+        groups = {}
+        for case, *settings in sorted(self._catching):
+            groups.setdefault(tuple(settings), []).append(case)
+        alarms = self._pool.map(lambda x: self._first_catch(None, groups[x], *x), groups)
+        return [alarm for alarm in alarms if alarm]

@@ -1,0 +1,120 @@
+# Faults of MXFP4 quantisation, the logits, top-k, the layers and their planner.
+- name: top-k-gives-up-on-very-long-rows
+  source: https://github.com/vllm-project/vllm/pull/54110
+  file: &topk kernels/indexer/topk_kernel.py
+  edits: {"length = tl.cdiv(length, PER_SCORE)": "length = tl.minimum(tl.cdiv(length, PER_SCORE), 393216)"}
+  only: [indexer/test_topk.py::test_very_long_row_beside_short_ones]
+  large: true
+- name: pages-laid-out-for-32-lanes
+  source: https://github.com/vllm-project/vllm/pull/12789
+  file: &page kernels/indexer/page_kernel.py
+  edits: {"LANES: tl.constexpr = 64 // TILE": "LANES: tl.constexpr = 32 // TILE"}
+- name: key-page-offset-in-32-bits
+  source: https://github.com/ROCm/aiter/pull/4427
+  file: &logits kernels/indexer/logits_kernel.py
+  edits: {"page.to(tl.int64) * cache_page": "page * cache_page"}
+- name: negative-length-read-as-unsigned
+  source: https://github.com/vllm-project/vllm/issues/51593
+  file: *topk
+  edits: {"tl.maximum(tl.load(lengths + row * lengths_row, row < rows, other=0), 0)": "tl.load(lengths + row * lengths_row, row < rows, other=0) & 0x3FFFFFFF"}
+- name: padding-slot-overwrites-a-key
+  source: https://github.com/vllm-project/vllm/issues/43810
+  file: &quantize kernels/indexer/quantize_kernel.py
+  edits: {"stored = (slot >= 0) &": "slot = tl.maximum(slot, 0)\n    stored = (token < tokens) &"}
+- name: shuffle-undone-as-for-heads-of-128
+  source: https://github.com/deepseek-ai/DeepGEMM/pull/434
+  file: *page
+  edits: {"entry // TILE * (TILE * SIZE // 2)": "entry // TILE * (TILE * 64)"}
+- name: close-scores-share-a-bin
+  source: https://github.com/vllm-project/vllm/issues/51782
+  file: *topk
+  edits: {"while (bit > 0) &": "while (bit > 64) &"}
+- name: excess-ties-become-padding
+  source: https://github.com/sgl-project/sglang/pull/30645
+  file: *topk
+  edits: {"return tl.where(above | tied, rank, k), tl.minimum(reached, k)": "return tl.where(above | tied, rank, k), tl.minimum(tl.minimum(reached, all_above + 1024), k)"}
+- name: nan-leaves-places-unwritten
+  source: https://github.com/vllm-project/vllm/pull/49714
+  file: *topk
+  edits: {"    tl.store(out + rank * out_column, pile, rank < k)\n    spare": "    tl.store(out + rank * out_column, pile, (rank < k) & (best == best))\n    spare"}
+- name: fp4-ties-away-from-zero
+  source: https://github.com/ROCm/aiter/issues/974
+  file: *quantize
+  edits: {"(magnitude + rounder)": "(magnitude * 1.0000002 + rounder)"}
+- name: scale-not-rounded-up
+  source: https://github.com/ROCm/aiter/pull/3451
+  file: *quantize
+  edits: {"(largest + 0x3FFFFF)": "largest"}
+
+- name: scale-rounds-up-at-exactly-6
+  file: *quantize
+  edits: {"0x3FFFFF": "0x400000"}
+- name: least-scale-too-large
+  file: *quantize
+  edits: {">> 23) - 2, 1)": ">> 23) - 2, 100)"}
+- name: rope-not-rounded-to-bf16
+  file: *quantize
+  edits: {"return _to_bf16(even * cos - odd * sin),": "return even * cos - odd * sin,"}
+- name: compressed-key-turned-at-its-last-token
+  file: *quantize
+  edits: {"(position + 1 - RATIO) * table_row": "position * table_row"}
+- name: eps-left-out
+  file: *quantize
+  edits: {"/ SIZE + eps)": "/ SIZE + 1e-30)"}
+- name: rope-position-in-16-bits
+  file: *quantize
+  edits: {"table + position * table_row": "table + (position & 0xFFFF) * table_row"}
+- name: slot-through-fp32
+  file: *quantize
+  edits: {"other=-1).to(tl.int64)": "other=-1).to(tl.float32).to(tl.int64)"}
+- name: products-rounded-to-bf16
+  file: *logits
+  edits: {"tl.maximum(products, 0) *": "tl.maximum(products, 0).to(tl.bfloat16).to(tl.float32) *"}
+- name: products-with-fp8-accumulator-bits
+  file: *logits
+  edits: {"tl.maximum(products, 0) *": "(tl.maximum(products, 0).to(tl.int32, bitcast=True) & -1024).to(tl.float32, bitcast=True) *"}
+- name: scales-clamped-to-fp16-range
+  file: *logits
+  edits: {"scales = (exponents << 7)": "scales = (tl.minimum(exponents, 140).to(tl.uint16) << 7)"}
+- name: fp4-subnormal-flushed
+  file: *logits
+  edits: {"tiny = ((code & 7) << 6": "tiny = (tl.where(code & 6 > 0, code & 7, 0).to(tl.uint16) << 6"}
+- name: newest-block-not-forced
+  file: *logits
+  edits: {'tl.where(newest, float("inf"), tl.max(seen, 1))': "tl.max(seen, 1)"}
+- name: whole-newest-block-not-forced
+  file: *logits
+  edits: {"(block + 1) * BLOCK >= end": "(block + 1) * BLOCK > end"}
+- name: negative-scores-in-reverse-order
+  file: *topk
+  edits: {"(bits >> 31 | -(2**31))": "-(2**31)"}
+- name: padding-left-stale
+  file: *topk
+  edits: {"(spare >= count) &": "(spare >= count) & (count > 0) &"}
+- name: last-column-of-a-long-row-lost
+  file: *topk
+  edits: {"tl.maximum(length - skipped, 0)": "tl.maximum(length - skipped - 1, 0)"}
+- name: gather-list-unsorted
+  file: &candidates kernels/indexer/candidates_kernel.py
+  edits: {"if POOL > 1:": "if POOL < 1:"}
+- name: stale-candidate-marks
+  file: *candidates
+  edits: {"swept * BLOCK < end)": "swept * BLOCK < 0)"}
+- name: unseen-candidate-accepted
+  file: *candidates
+  edits: {"(block >= 0) & (block < tl.cdiv(end, BLOCK))": "block >= 0"}
+- name: padding-rows-keep-old-indices
+  file: kernels/indexer/layers.py
+  edits: {"out[step.padding].fill_(-1)": "pass"}
+- name: schedule-drops-a-partial-tile
+  file: kernels/indexer/schedule.py
+  edits: {"tiles = -(-reach // KEYS)": "tiles = np.maximum(reach // KEYS, 1)"}
+- name: chunk-over-its-budget
+  file: kernels/indexer/chunks.py
+  edits: {"rows_within(budget, width_of(joined))": "rows_within(budget, request.context)"}
+- name: gather-launch-spans-two-requests
+  file: kernels/indexer/chunks.py
+  edits: {"runs[-1].request == piece.request and ": ""}
+- name: workspace-moves-after-its-lock
+  file: kernels/indexer/workspace.py
+  edits: {"self._locked = True": "pass"}
