@@ -34,6 +34,9 @@ class AsksTheCard:
 
     def sconv(self, x, *_):
         assert x.is_cuda
+        assert [n for n, b in triton.backends.backends.items() if b.driver.is_active()] == [
+            "nvidia"
+        ]
         is_hopper = torch.cuda.get_device_capability(x.device) == (9, 0)
         square[(1,)](torch.zeros(128, 1024, dtype=x.dtype, device="cuda"), 512 if is_hopper else 64)
 

@@ -2,10 +2,12 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import partial
 from types import SimpleNamespace
 from typing import Any
 from unittest.mock import patch
 
+from triton.backends import backends
 from triton.backends.compiler import GPUTarget
 from triton.runtime import Autotuner, JITFunction, driver
 
@@ -79,6 +81,10 @@ def _absent_driver(target: Target) -> SimpleNamespace:
 def compiling_for(target: Target) -> Iterator[Capture]:
     """For one target in a process's life."""
     capture = Capture(target)
+    # Libraries ask each vendor's driver, and vLLM turns Triton off unless just one is active.
+    for vendor, backend in backends.items():
+        is_here = vendor == ("amd" if target.is_amd else "nvidia")
+        backend.driver.is_active = staticmethod(partial(bool, is_here))
     with (
         patch.object(driver, "_active", _absent_driver(target)),
         patch.object(JITFunction, "run", lambda *a, **kw: capture.build(*a, **kw)),
