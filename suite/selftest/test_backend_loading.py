@@ -54,8 +54,9 @@ def test_scope_may_be_a_plain_dict(load_source):
         ("sconv = print; supports = {'sconv': {'dtypes': ['int8']}}", "int8"),
         ("sconv = print; supports = {'sconv': {'dtypes': []}}", "empty dtypes"),
         ("sconv = print; supports = {'sconv': {'heads': [1]}}", "unknown field `heads`"),
+        ("sconv = print; switches = 'FAST'", "bad `switches`"),
     ],
-    ids=range(12),
+    ids=range(13),
 )
 def test_bad_backend_names_the_cause(load_source, source, cause):
     with pytest.raises(InputError, match=cause):
@@ -65,3 +66,18 @@ def test_bad_backend_names_the_cause(load_source, source, cause):
 def test_missing_attribute(load_source):
     with pytest.raises(InputError, match="no attribute 'Mine'"):
         load_source("", ":Mine")
+
+
+@pytest.mark.parametrize("name", ["vllm", "vllm-flash", "aiter"])
+def test_absent_library_is_named(name, monkeypatch):
+    for package in "vllm", "aiter", "aiter.ops":
+        monkeypatch.setitem(sys.modules, package, None)
+    with pytest.raises(InputError, match=r"it needs (vLLM|aiter).*not installed"):
+        load_backend(name)
+
+
+def test_backend_may_say_what_it_is(load_source):
+    said = "version = '1.2'; switches = ['FAST']; entry_points = {'sconv': ['acme.conv']}"
+    loaded = load_source(f"sconv = print; {said}")
+    assert (loaded.version, loaded.switches) == ("1.2", ("FAST",))
+    assert loaded.entry_points == {"sconv": ("acme.conv",)}
