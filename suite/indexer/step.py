@@ -231,8 +231,9 @@ class Step:
         tolerance, locate = 0.0 if self._problem.is_exact else LAYER_TOLERANCE, self._problem.locate
         if layer.role == "source":
             best = indexer.block_scores(scores, ends, case.candidate_block)
-            pool = self._stage.read("candidates")
-            assert_selection("candidates", pool, best, best > -torch.inf, locate, tolerance)
+            real = slice(self._seating.real_rows)  # a padding row has no use for candidates
+            pool, seen = self._stage.read("candidates")[real], best[real]
+            assert_selection("candidates", pool, seen, seen > -torch.inf, locate, tolerance)
             last = best.topk(min(case.pool, best.shape[1])).values[:, -1:]
             self._tied_pools = ((best >= last) & (best > -torch.inf)).sum(1) > case.pool
         elif layer.role == "consumer":

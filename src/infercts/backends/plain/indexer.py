@@ -70,8 +70,6 @@ def indexer_layer(
 ) -> None:
     candidates, size = selection.candidates, selection.block
     out[: len(batch.ends)] = -1
-    if role == "source" and candidates is not None:
-        candidates.fill_(-1)
     for rows, logits in _each_logits(queries, cache, layout, batch):
         ends, width = batch.ends[rows], logits.shape[1]
         eligible, blocks = _below(ends, width), -(-width // size)

@@ -143,8 +143,6 @@ def _source(work: _Step, out: Tensor, candidates: Tensor, block: int) -> None:
         work.score(launch, logits, "source", maxima)
         launch_topk(logits, ends, out[launch.rows])
         launch_topk(maxima, ends, candidates[launch.rows], per_score=block)
-    if plan.padding.start < len(candidates):
-        candidates[plan.padding].fill_(-1)
     plan.lists_built = False
 
 

@@ -23,6 +23,8 @@ def indexer_layer(
     role: str,
     step: Any,
 ) -> None:
+    if not len(batch.ends):  # vLLM never runs an empty step
+        return
     arguments = {
         "hidden_states": queries.weights,  # only its row count is read
         "k_cache_prefix": _LAYER,
