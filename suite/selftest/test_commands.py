@@ -143,9 +143,11 @@ def test_bad_usage_gets_one_message(shell, tmp_path, arguments, cause):
 def test_backend_in_the_manual_passes(qualify, tmp_path, pytestconfig):
     manual = (pytestconfig.rootpath / "docs" / "backends.md").read_text()
     (tmp_path / "my_kernels.py").write_text(manual.split("```")[1].removeprefix("python"))
-    finished, result = qualify("--backend", "my_kernels", "--", *IN_PROCESS)
+    some = "-m", "attention", "-k", "test_serving or test_batch or test_numerics"
+    finished, result = qualify("--backend", "my_kernels", "--", *some, *IN_PROCESS)
     assert (finished.returncode, result["verdict"]) == (0, "rehearsal")
-    assert list(result["scopes"]) == ["sconv_seq_metadata"]
+    assert outcomes(result).count("passed") > 30
+    assert result["stack"]["backend_version"] == "1.0"
 
 
 def test_start_up_imports_neither_torch_nor_triton(shell):
