@@ -27,7 +27,8 @@ def place_caches(stage, case, k, v, pack=None):
 
     def place(name, values, order=None, far=far, dense_rows=False):
         layout = Layout(order, True, dense_rows, odd, far, case.first_page)
-        return stage.place(name, values, layout)
+        turns = odd and case.pool == "separate"
+        return stage.place(name, values, stage.odd_form(layout, values) if turns else layout)
 
     if pack or case.pool == "interleaved":  # a page of K, then a page of V
         pool = place("kv_cache", _joined(k.flatten(1), v.flatten(1)), dense_rows=True)

@@ -18,7 +18,7 @@ each_path = named("splits", {"one-pass": 1, "split": 2})
 @pytest.mark.parametrize("pool", ["fused", "interleaved", "separate"])
 def test_pool_layout(rig, pool, odd):
     """Interleaved pages: https://github.com/ROCm/aiter/pull/3498"""
-    check_attention(rig, BASE.but(pool=pool, also=odd, splits=2))
+    check_attention(rig, BASE.but(pool=pool, also=odd, splits=2, heads=(6, 3)))
 
 
 @each_path

@@ -65,10 +65,10 @@ class Problem:
 
 
 def place_state(stage, case, state):
-    """The state on the device, and its first page. Its last stride is always 1."""
+    """The state on the device, and its first page."""
     far = case.far == "state" and Condition.HUGE_OFFSETS in stage and not case.first_page
     if Condition.STRIDED_CACHE in stage:
-        layout = Layout(padded=True, far=far, first_row=case.first_page)
+        layout = stage.odd_form(Layout(padded=True, far=far, first_row=case.first_page), state)
     else:
         layout = Layout(first_row=first_far_page(state[0]) if far else case.first_page)
     return stage.place("state", state, layout, writable=True), layout.first_row

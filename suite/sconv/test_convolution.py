@@ -86,7 +86,7 @@ def test_model_shape(rig):
     {
         "plain": MIXED.but(off=PLAIN),
         "contiguous": MIXED.but(off=CONTIGUOUS),
-        "odd-strides": MIXED.but(also=(Condition.ODD_STRIDES,)),
+        "odd-strides": MIXED.but(also=(Condition.ODD_STRIDES,), heads=3),
         "reuse": MIXED.but(also=(Condition.REUSE,)),
         "padding-between-real-rows": MIXED.but(dropped=(0, 2)),
         "slots-past-24-bits": MIXED.but(

@@ -9,22 +9,22 @@ import torch
 from torch import Tensor
 
 GUARD_BYTES = 4096
-# Past 2^31 two-byte elements, and past 2^32 bytes or one-byte elements.
-FAR_BYTES = 2**32
+FAR_ELEMENTS, FAR_BYTES = 2**31, 2**32  # a far offset is past both
 _ALIGNMENT = 16  # elements; what engines keep, and what Triton specialises on
 _MAP_NORESERVE = 0x4000 if sys.platform == "linux" else 0
 
 
 @dataclass(frozen=True)
 class Layout:
-    """Where a tensor's elements lie. Its rows, along dimension 0, are always outermost."""
+    """Where a tensor's elements lie. Its rows are its slices along the outermost dimension."""
 
     order: Sequence[int] | None = None  # the other dimensions, outermost first
     padded: bool = False  # gaps between the rows of every dimension, and a storage offset
     dense_rows: bool = False  # with `padded`, gaps between whole rows only
     odd: bool = False  # no unit stride and no alignment
-    far: bool = False  # rows so far apart that the last eighth lie past FAR_BYTES
+    far: bool = False  # rows so far apart that the last eighth lie at far offsets
     first_row: int = 0  # rows that precede the given ones, and are never touched
+    outermost: int = 0  # it changes places with dimension 0, for `order` too
 
     def strides(self, shape: Sequence[int]) -> list[int]:
         strides = [0] * len(shape)
@@ -100,6 +100,8 @@ class Buffer:
     """A tensor on the device, with a compact image on the host of what its rows should hold."""
 
     def __init__(self, values: Tensor, layout: Layout, device: torch.device, fill: int) -> None:
+        self._outermost = layout.outermost
+        values = self._turned(values)
         rows, item = len(values), values.element_size()
         self._dtype, self._shape = values.dtype, values.shape
         self._strides, self._shift = layout.strides(values.shape), int(layout.odd)
@@ -109,18 +111,22 @@ class Buffer:
 
         pitch = self._strides[0]
         if layout.far and rows > 1:
-            unit, first_far_row = _ALIGNMENT * item, -(-(rows - 1) * 7 // 8)
-            pitch = max(pitch, -(-FAR_BYTES // (first_far_row * unit)) * _ALIGNMENT + layout.odd)
+            far, first_far_row = max(FAR_ELEMENTS, FAR_BYTES // item), -(-(rows - 1) * 7 // 8)
+            pitch = max(pitch, -(-far // (first_far_row * _ALIGNMENT)) * _ALIGNMENT + layout.odd)
         skipped = layout.first_row * pitch * item
         size = skipped + max(rows - 1, 0) * pitch * item + row_bytes
         self._memory = Guarded(size, device, fill, sparse=layout.far or skipped > 0)
         self._rows = self._memory.view(torch.uint8, (rows, row_bytes), (pitch * item, 1), skipped)
         shape, strides = (layout.first_row + rows, *values.shape[1:]), (pitch, *self._strides[1:])
         if layout.padded or layout.odd:
-            self.tensor = self._memory.view(values.dtype, shape, strides, self._shift * item)
+            placed = self._memory.view(values.dtype, shape, strides, self._shift * item)
         else:
-            self.tensor = self._memory.view_from_zero(values.dtype, shape, strides)
+            placed = self._memory.view_from_zero(values.dtype, shape, strides)
+        self.tensor = self._turned(placed)
         self.restore()
+
+    def _turned(self, tensor: Tensor) -> Tensor:
+        return tensor.transpose(0, self._outermost)
 
     def _elements(self, image: Tensor) -> Tensor:
         return image.view(-1).view(self._dtype).as_strided(self._shape, self._strides, self._shift)
@@ -137,7 +143,7 @@ class Buffer:
 
     def read(self) -> Tensor:
         """The given rows as they are now, on the host."""
-        return self._elements(self._snapshot())
+        return self._turned(self._elements(self._snapshot()))
 
     def _snapshot(self) -> Tensor:
         return torch.empty_like(self._image).copy_(self._rows)
@@ -151,4 +157,4 @@ class Buffer:
         differs = (now != self._image).view(-1, item).sum(1)
         inside = differs.as_strided(self._shape, self._strides, self._shift)
         stray += int(differs.sum() - inside.sum())
-        return (inside > 0 if inside.any() else None), stray
+        return (self._turned(inside) > 0 if inside.any() else None), stray

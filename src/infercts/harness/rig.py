@@ -6,6 +6,7 @@ import time
 import traceback
 from collections.abc import Callable, Iterable
 from contextlib import suppress
+from functools import partial
 from typing import Any, NoReturn, TypeVar
 
 import pytest
@@ -16,7 +17,7 @@ from infercts.harness.diagnosis import Conditions, explain, needed_conditions
 from infercts.harness.launches import watching_launches
 from infercts.harness.memory import NoRoom
 from infercts.harness.run import RUN
-from infercts.harness.stage import Stage
+from infercts.harness.stage import ODD_TURNS, Stage
 from infercts.protocol import Condition, Scope, Unsupported
 from infercts.results.builds import Build
 from infercts.results.records import Evidence, Outcome
@@ -123,7 +124,12 @@ class Rig:
             raise CaseFailure(f"{case}\n{what}\n{self._diagnose(attempt, conditions)}")
 
     def _attempt(self, attempt: Attempt, conditions: Conditions) -> float | None:
-        return self.when_there_is_room(lambda: attempt(Stage(conditions, self.device, self.seed)))
+        def take(turn: int) -> float | None:
+            return attempt(Stage(conditions, self.device, self.seed, turn))
+
+        turns = range(ODD_TURNS if Condition.ODD_STRIDES in conditions else 1)
+        shares = [self.when_there_is_room(partial(take, turn)) for turn in turns]
+        return max((share for share in shares if share is not None), default=None)
 
     def when_there_is_room(self, work: Callable[[], Result]) -> Result:
         """Workers share the card, and their pools differ in size."""

@@ -4,6 +4,7 @@ import itertools
 import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -19,13 +20,16 @@ if TYPE_CHECKING:
 # What a case runs under unless it says otherwise. Engines seldom have odd strides, and reuse
 # doubles the interpreter's work, so those two have cases of their own.
 SERVING = frozenset(Condition) - {Condition.ODD_STRIDES, Condition.REUSE}
+ODD_TURNS = 3  # with odd strides, each inner dimension of a tensor is outermost once
 _HARMLESS_BYTE = 0x01  # next to 0 as a float, but a stray store of 0 still shows
 _LARGE_FINITE_BYTE = 0x42  # 48.6 as fp32: a stale maximum that wins, where NaN might be ignored
 
 
 class Stage:
-    def __init__(self, conditions: frozenset[Condition], device: torch.device, seed: int) -> None:
-        self.conditions, self.device = conditions, device
+    def __init__(
+        self, conditions: frozenset[Condition], device: torch.device, seed: int, turn: int = 0
+    ) -> None:
+        self.conditions, self.device, self._turn = conditions, device, turn
         self._dirt = (0xFF, _LARGE_FINITE_BYTE)[seed % 2] if Condition.DIRTY_SCRATCH in self else 0
         self._buffers: dict[str, Buffer] = {}
         self._writable: set[str] = set()
@@ -50,8 +54,20 @@ class Stage:
     def input(self, name: str, values: Tensor, far: bool = False, writable: bool = False) -> Tensor:
         strided = Condition.STRIDED_IO in self
         far = far and strided and Condition.HUGE_OFFSETS in self
-        layout = Layout(padded=strided, odd=Condition.ODD_STRIDES in self, far=far)
-        return self.place(name, values, layout, writable)
+        layout = Layout(padded=strided, far=far)
+        return self.place(name, values, self.odd_form(layout, values), writable)
+
+    def odd_form(self, layout: Layout, values: Tensor) -> Layout:
+        """The layout as it is; or under odd strides, with this turn's dimension outermost."""
+        if Condition.ODD_STRIDES not in self:
+            return layout
+        holds_indices = values.dtype in (torch.int32, torch.int64)
+        stays = holds_indices or layout.first_row
+        outermost = 0 if stays else (self._turn + 1) % values.dim()
+        # The host's address space is free, so there every tensor is huge but a vector of indices.
+        is_free = self.device.type == "cpu" and Condition.HUGE_OFFSETS in self
+        spreads = is_free and not layout.first_row and values.dim() > holds_indices
+        return replace(layout, odd=True, outermost=outermost, far=layout.far or spreads)
 
     def output(
         self, name: str, shape: Sequence[int], dtype: torch.dtype, far: bool = False

@@ -58,9 +58,9 @@ def _load_queries(
 ):
     """What `_products` multiplies by, from a pointer to each head's values and scales."""
     group = tl.arange(0, SIZE // 32)[None, :]
-    scale = tl.load(scales[:, None] + group * scales_column, mask[:, None], other=127)
+    scale = tl.load(scales[:, None] + group.to(tl.int64) * scales_column, mask[:, None], other=127)
     byte = tl.arange(0, SIZE // 2)[None, :]
-    q = tl.load(values[:, None] + byte * values_column, mask[:, None], other=0)
+    q = tl.load(values[:, None] + byte.to(tl.int64) * values_column, mask[:, None], other=0)
     if SCALED:
         operands = (q, scale)
     else:
@@ -117,8 +117,8 @@ def score(
     end = tl.load(ends + row * ends_token, tl.arange(0, ROWS) < rows, other=0)
     table += (first_row if ROLE == "gather" else request).to(tl.int64) * table_row
 
-    column = tl.arange(0, ROWS * WIDE_HEADS)
-    token, head = (first_row + column // WIDE_HEADS).to(tl.int64), column % WIDE_HEADS
+    column = tl.arange(0, ROWS * WIDE_HEADS).to(tl.int64)
+    token, head = first_row + column // WIDE_HEADS, column % WIDE_HEADS
     live = (column // WIDE_HEADS < rows) & (head < HEADS)
     weight = tl.load(weights + token * weights_token + head * weights_head, live, other=0)
     q = _load_queries(

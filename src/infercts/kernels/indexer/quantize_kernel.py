@@ -50,7 +50,8 @@ def _rotate(even, odd, table_rows, stride, mask, ROTARY: tl.constexpr):
     """Turns the last ROTARY dimensions. A table row holds the cosines, then the sines."""
     pair = tl.arange(0, even.shape[1])[None, :] - (even.shape[1] - ROTARY // 2)
     turns = mask[:, None] & (pair >= 0)
-    cosines = table_rows[:, None] + pair.to(tl.int64) * stride
+    stride = tl.cast(stride, tl.int64)
+    cosines = table_rows[:, None] + pair * stride
     cos = tl.load(cosines, turns, other=1).to(tl.float32)
     sin = tl.load(cosines + ROTARY // 2 * stride, turns, other=0).to(tl.float32)
     return _to_bf16(even * cos - odd * sin), _to_bf16(odd * cos + even * sin)

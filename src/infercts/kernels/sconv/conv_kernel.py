@@ -54,7 +54,9 @@ def convolve(
             from_step = tl.load(x + row * stride_x_token, mask=in_step & mask_channel, other=0.0)
             from_state = tl.load(state + offs_state, mask=in_state & mask_channel, other=0.0)
             value = tl.where(in_step, from_step, from_state)
-        factor = tl.load(weight + tap * stride_weight_tap, mask=mask_channel, other=0.0)
+        factor = tl.load(
+            weight + tl.cast(tap, tl.int64) * stride_weight_tap, mask=mask_channel, other=0.0
+        )
         total += value.to(tl.float32) * factor.to(tl.float32)
 
     total = tl.where(is_real, total, 0.0)  # a padding row's x may be NaN

@@ -19,11 +19,11 @@ def fill_metadata(
     while leap > 0:
         ahead = request + leap
         exists = is_real & (ahead < requests)
-        ahead_start = tl.load(starts + ahead.to(tl.int64) * stride_starts, mask=exists, other=0)
+        ahead_start = tl.load(starts + ahead * stride_starts, mask=exists, other=0)
         taken = exists & (ahead_start <= offs_token)
         request = tl.where(taken, ahead, request)
         start = tl.where(taken, ahead_start, start)
         leap = leap // 2
     mask_token = offs_token < padded
-    tl.store(seq_idx + offs_token.to(tl.int64) * stride_seq_idx, request, mask=mask_token)
-    tl.store(query_start + offs_token.to(tl.int64) * stride_query_start, start, mask=mask_token)
+    tl.store(seq_idx + offs_token * stride_seq_idx, request, mask=mask_token)
+    tl.store(query_start + offs_token * stride_query_start, start, mask=mask_token)
