@@ -25,6 +25,7 @@ class AttentionCase(ServingCase, frozen=True, kw_only=True):
     softcap: float | None = None
     sinks: bool = False
     splits: int | None = None  # None for the backend's own policy
+    units: int | None = None  # compute units to plan for, in place of the target's
     pool: Literal["fused", "interleaved", "separate"] = "fused"
     far: Literal["cache", "q", "out"] = "cache"  # what reaches huge offsets
     first_page: int = 0

@@ -3,6 +3,7 @@
 from functools import cache
 
 import torch
+from msgspec import structs
 
 from infercts import AttentionBatch, Planning, Scoring
 from infercts.harness.checks import assert_within
@@ -108,7 +109,9 @@ class Step:
     def plan(self):
         if not hasattr(self._backend, "plan_attention"):
             return None
-        planning = Planning(self._target, self._stage.workspace(), self._problem.case.splits)
+        case, target = self._problem.case, self._target
+        target = structs.replace(target, compute_units=case.units or target.compute_units)
+        planning = Planning(target, self._stage.workspace(), case.splits)
         arguments = self.q, self.k_cache, self.v_cache, self.batch, self.scoring, planning
         return self._backend.plan_attention(*arguments)
 

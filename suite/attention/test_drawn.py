@@ -44,3 +44,21 @@ def test_any_split_count_counts_every_key_once(rig):
         )
 
     explore(rig, AttentionCase, draw, partial(check_attention, rig))
+
+
+@pytest.mark.parametrize("draw", range(16))
+def test_ragged_batch_under_the_backends_own_split(rig, draw):
+    """On a card of few units, a program's work begins and ends anywhere in the batch."""
+    without, choose = rig.scope("paged_attention").without, random.Random(rig.seed).choice
+    longest_query = 1 if "multi-query" in without else choose([1, 1, 3, 16])
+    contexts = [0, 1, 63, 64, 127, 128, 255, 256, *range(130, 700, 57)]
+    new_tokens = [choose([longest_query, longest_query, 1]) for _ in range(choose([2, 3, 5, 7]))]
+    case = AttentionCase(
+        requests=tuple((new, new + choose(contexts)) for new in new_tokens),
+        heads=choose([(2, 1), (4, 2), (9, 1)]),
+        pattern=choose(["census", "needles"]),
+        window=None if "window" in without else choose([None, None, 300]),
+        sinks="sinks" not in without and choose([False, True]),
+        units=choose([2, 3, 5, 16]),
+    )
+    check_attention(rig, case)

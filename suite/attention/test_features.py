@@ -1,4 +1,4 @@
-"""Paged attention, one feature at a time, in one pass and in 16 and 64 segments."""
+"""Paged attention, one feature at a time, in one pass, in segments, and as the backend likes."""
 
 import pytest
 
@@ -10,7 +10,9 @@ from suite.naming import each_target, named
 
 pytestmark = pytest.mark.attention
 
-each_split = named("splits", {"one-pass": 1, "16-segments": 16, "64-segments": 64})
+each_split = named(
+    "splits", {"one-pass": 1, "16-segments": 16, "64-segments": 64, "own-policy": None}
+)
 DECODE = ((1, 1), (1, 129), (1, 320))
 VERIFY = ((4, 4), (3, 130))  # the second one's tokens straddle a tile's edge
 MIXED = ((1, 200), (19, 19), (3, 66))

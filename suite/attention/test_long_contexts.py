@@ -17,7 +17,7 @@ def test_all_64_segments_hold_keys(rig):
 
 
 @each_pattern
-@named("splits", {"one-pass": 1, "16-segments": 16, "64-segments": 64})
+@named("splits", {"one-pass": 1, "16-segments": 16, "64-segments": 64, "own-policy": None})
 def test_32k_decode(rig, splits, pattern):
     case = Case(requests=((1, 32768),), heads=(64, 1), pattern=pattern, splits=splits)
     check_attention(rig, case)

@@ -22,6 +22,7 @@ _CASES = {
     "kernels/indexer/quantize": _indexer("quantize", "q_quantize", "k_store"),
     "kernels/indexer/page": _indexer("k_store", "logits"),
     "kernels/indexer/topk": _indexer("topk", "layers"),
+    "kernels/indexer/threshold": _indexer("topk"),
     "kernels/indexer/logits": _indexer("logits", "layers"),
     "kernels/indexer/candidates": _indexer("layers"),
     "kernels/indexer/": _indexer("planning", "logits", "layers"),

@@ -7,7 +7,8 @@ from collections import Counter
 
 from suite.faults.fault import PACKAGE, Fault
 
-_PLANNERS = "attention/plan", "indexer/plan", "indexer/chunks", "indexer/schedule"
+_PLANNERS = ["attention/plan", "attention/shares"]
+_PLANNERS += ["indexer/plan", "indexer/chunks", "indexer/schedule"]
 _NEIGHBOURS = {ast.Lt: ast.LtE, ast.Gt: ast.GtE, ast.Eq: ast.NotEq, ast.Add: ast.Sub}
 _NEIGHBOURS |= {other: one for one, other in _NEIGHBOURS.items()}
 _OPPOSITES = {"min": "max", "max": "min", "tl.minimum": "tl.maximum", "tl.maximum": "tl.minimum"}

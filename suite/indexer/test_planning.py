@@ -176,3 +176,53 @@ def test_workspace_grows_until_it_is_locked():
     assert workspace.views((256,))[0].data_ptr() == first.data_ptr()
     with pytest.raises(ValueError, match="1,280 bytes, but it was locked at 1,024"):
         workspace.views((257,))
+
+
+def test_rows_share_a_tile_only_while_their_heads_fit_it():
+    def unit_rows(heads):
+        own = IndexerPlanner(Planning(target_named("sm90"), allocate), heads, None)
+        batches = batch_of((16,), (900,)), batch_of((16,), (900,), decodes=0)
+        return {own.plan(batch).whole[0].unit_rows for batch in batches}
+
+    assert [unit_rows(heads) for heads in (4, 16, 32, 64, 128)] == [{8}, {8}, {4}, {2}, {1}]
+
+
+def test_decodes_beside_a_prefill_launch_apart_and_idle_requests_not_at_all():
+    plan = planner().plan(batch_of((2, 2, 0, 30), (900, 70, 0, 500), decodes=2, rows=40))
+    assert spans(plan.whole) == [(0, 4), (4, 34)]
+    assert [launch.unit_rows for launch in plan.whole] == [2, 4]
+    assert [
+        set(launch.schedule[launch.schedule[:, 1] > 0, 2].tolist()) for launch in plan.whole
+    ] == [
+        {0, 1},
+        {3},
+    ]
+    assert plan.padding == slice(34, 40)
+
+
+@pytest.mark.parametrize(
+    ("requests", "new", "context", "programs"),
+    [(1, 1, 128, 1), (3, 1, 129, 6), (1, 1, 2**19, 1536), (2, 4, 2**19, 768), (500, 1, 4096, 2000)],
+    ids=["short", "two-slices", "long", "long-verify", "full-grid"],
+)
+def test_programs_fill_the_card_unless_slices_would_be_tiny(requests, new, context, programs):
+    (launch,) = planner().plan(batch_of((new,) * requests, (context,) * requests)).whole
+    assert len(launch.schedule) == programs
+
+
+@pytest.mark.parametrize(("max_tokens", "rows"), [(64, 12), (7, 7)])
+def test_reserve_holds_the_largest_step_and_no_more(max_tokens, rows):
+    allocated = []
+
+    def counting(shape, dtype):
+        allocated.append(allocate(shape, dtype))
+        return allocated[-1]
+
+    selection = Selection(32, torch.empty(0, POOL, dtype=torch.int32), BLOCK)
+    used = IndexerPlanner(Planning(target_named("cdna4"), counting), 32, selection)
+    plan = used.plan(batch_of((1,) * rows, (4096,) * rows))
+    reserved = planner()
+    reserved.reserve(max_tokens=max_tokens, max_requests=4, drafts=2, max_entries=4096)
+    assert reserved.nbytes == used.nbytes == sum(tensor.nbytes for tensor in allocated)
+    (gather,) = plan.consuming
+    assert [x.numel() for x in plan.scratch(gather)] == [rows * POOL * BLOCK, 0, 0]

@@ -32,6 +32,7 @@ _LATENT = _DECODE.but(heads=(16, 1), head_size=(576, 512))
 ATTENTION = {
     "decode": (_DECODE, SMALL_POOL),
     "decode, over 2 GiB": (_DECODE, LARGE_POOL),
+    "decode, 64 segments": (_DECODE.but(splits=64), LARGE_POOL),
     "decode, fp8 cache": (_DECODE.but(fp8=True), LARGE_POOL),
     "decode, 64, fp16, window, sinks": (
         _DECODE.but(heads=(64, 8), head_size=64, dtype="float16", window=128, sinks=True),

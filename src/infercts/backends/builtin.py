@@ -4,7 +4,9 @@ from torch import Tensor
 
 from infercts.kernels.arguments import Operands
 from infercts.kernels.attention.launch import paged_attention
-from infercts.kernels.attention.plan import Plan, Scratch, SegmentPlanner
+from infercts.kernels.attention.plan import Plan, Scratch
+from infercts.kernels.attention.shares import plan_shares
+from infercts.kernels.attention.validate import validate_inputs
 from infercts.kernels.indexer import plan as indexer_plan
 from infercts.kernels.indexer.layers import indexer_layer, indexer_logits
 from infercts.kernels.indexer.quantize import indexer_k_store, indexer_q_quantize, mxfp4_quantize
@@ -44,26 +46,14 @@ def plan_attention(
     scoring: Scoring,
     planning: Planning,
 ) -> Plan:
-    """The segments that `planning` asks for, or else the segment policy's."""
-    tokens, query_heads, k_size = q.shape
-    kv_heads, v_size = v_cache.shape[2:]
-    if planning.splits == 1:
-        return Plan(planning.target)
-    if planning.splits is not None:
-        scratch = Scratch.allocate(planning.workspace, tokens, query_heads, planning.splits, v_size)
-        return Plan(planning.target, scratch)
-    requests = len(batch.seq_lens)
-    planner = SegmentPlanner(
-        planning.target,
-        planning.workspace,
-        query_heads=query_heads,
-        kv_heads=kv_heads,
-        k_size=k_size,
-        v_size=v_size,
-        max_requests=requests,
-        drafts=max(batch.max_query_len - 1, 0),
-    )
-    return planner.plan(requests, tokens, batch.max_query_len, windowed=scoring.window is not None)
+    """The segments that `planning` asks for, or else shares of equal work."""
+    target, workspace, splits = planning.target, planning.workspace, planning.splits
+    validate_inputs(Operands(), q, k_cache, v_cache, batch, scoring)
+    if splits is None:
+        return plan_shares(q, k_cache, v_cache, batch, scoring, target, workspace)
+    if splits == 1:
+        return Plan(target)
+    return Plan(target, Scratch.allocate(workspace, len(q), q.shape[1], splits, v_cache.shape[3]))
 
 
 def plan_indexer(

@@ -2,7 +2,7 @@
 - name: tile-over-the-shared-memory-limit
   source: https://github.com/vllm-project/vllm/pull/54013
   file: kernels/attention/tiles.py
-  edits: {"4 * rows * v_width) <= shared_bytes": "4 * rows * v_width) <= 2 * shared_bytes"}
+  edits: {"shared_bytes // needed": "2 * shared_bytes // needed"}
   only: [platform/test_compile.py]
   marker: sm120
 - name: higher-capability-taken-as-a-superset
@@ -39,14 +39,12 @@
   edits: {"_load_columns(v_rows, mask_key,": "_load_columns(v_rows, offs_key >= 0,"}
 - name: merge-reads-unwritten-partials
   source: https://github.com/ROCm/aiter/pull/3069
-  file: &merge kernels/attention/merge_kernel.py
-  edits: {"tl.where(has_keys[:, None], totals * weight[:, None], 0.0)": "totals * weight[:, None]"}
+  file: *attend
+  edits: {"_store_rows(part_rows, 1, total, mask_row,": "_store_rows(part_rows, 1, total, mask_row & (first_tile < end_tile),"}
 - name: empty-split-enters-the-merge
   source: https://github.com/ROCm/aiter/pull/3641
   file: *attend
-  edits:
-    "offs_part, maximum, mask": "offs_part, tl.where(first_tile < end_tile, maximum, 0.0), mask"
-    'mask_row &= maximum > float("-inf")': "pass"
+  edits: {"offs_part, maximum, mask": "offs_part, tl.where(first_tile < end_tile, maximum, 0.0), mask"}
 - name: scratch-sized-by-requests
   source: https://github.com/vllm-project/vllm/pull/52879
   file: kernels/attention/plan.py
@@ -63,12 +61,12 @@
   large: true
 - name: key-position-in-15-bits
   file: *attend
-  edits: {"table + offs_key // PAGE": "table + (offs_key & 0x7FFF) // PAGE"}
+  edits: {"pages + offs_key // PAGE": "pages + (offs_key & 0x7FFF) // PAGE"}
   only: [attention/test_long_contexts.py]
   large: true
 - name: last-of-64-segments-dropped
-  file: *merge
-  edits: {"offs_segment < segments": "offs_segment < tl.minimum(segments, 63)"}
+  file: &merge kernels/attention/merge_kernel.py
+  edits: {"part < parts": "part < tl.minimum(parts, 63)"}
 - name: accumulator-in-the-operand-type
   file: *attend
   edits: {"total * decay[:, None])": "(total * decay[:, None]).to(q_main.dtype).to(tl.float32))"}
@@ -83,7 +81,7 @@
   edits: {"totals * weight[:, None]": "totals.to(out.dtype.element_ty).to(tl.float32) * weight[:, None]"}
 - name: output-truncated
   file: *attend
-  edits: {"total.to(out.dtype.element_ty),": 'total.to(out.dtype.element_ty, fp_downcast_rounding="rtz" if part_max is None else None),'}
+  edits: {"_store_rows(out_rows, stride_out_dim, result,": "_store_rows(out_rows, stride_out_dim, result.to(out.dtype.element_ty, fp_downcast_rounding=\"rtz\"),"}
 - name: bf16-values-through-fp16
   file: *attend
   edits: {"v.to(q_main.dtype), total": "v.to(tl.float32).to(tl.float16).to(tl.float32).to(q_main.dtype), total"}
@@ -101,13 +99,15 @@
   edits: {"_tanh(score * (scale / softcap)) * (softcap * LOG2_E)": "_tanh(score / softcap) * (softcap * scale * LOG2_E)"}
 - name: window-one-key-wider
   file: *attend
-  edits: {"> position[:, None] - window": ">= position[:, None] - window", "GROUP - window + 1, 0)": "GROUP - window, 0)"}
+  edits:
+    "> position[:, None] - window": ">= position[:, None] - window"
+    "cached + first_row // GROUP, end_key": "cached + first_row // GROUP - 1, end_key"
 - name: draft-token-sees-the-next
   file: *attend
   edits: {"offs_key[None, :] <= position[:, None]": "offs_key[None, :] <= position[:, None] + (new_tokens <= 16).to(tl.int32)"}
 - name: sink-counted-in-every-segment
   file: *merge
-  edits: {"tl.load(sinks + head * stride_sinks))": "tl.load(sinks + head * stride_sinks) + tl.log(segments.to(tl.float32)))"}
+  edits: {"tl.load(sinks + head * stride_sinks)": "tl.load(sinks + head * stride_sinks) + tl.log(parts.to(tl.float32))"}
 - name: v-descale-taken-from-k
   file: *attend
   edits: {"total *= tl.load(v_descale)": "total *= tl.load(k_descale)"}
@@ -122,4 +122,10 @@
   edits: {"token = (first_token + offs_row": "token = (tl.where(new_tokens == 1, request, first_token) + offs_row"}
 - name: stores-past-a-narrow-head
   file: *attend
-  edits: {"mask=mask_row[:, None] & (offs_dim < V_SIZE)[None, :]": "mask=mask_row[:, None] & (offs_dim < (V_SIZE + 15) // 16 * 16)[None, :]"}
+  edits: {"mask=mask_rows[:, None] & (offs_dim < SIZE)": "mask=mask_rows[:, None] & (offs_dim < (SIZE + 15) // 16 * 16)"}
+- name: shares-leave-out-the-remainder
+  file: *attend
+  edits: {"share = tl.cdiv(all_tiles, parts)": "share = tl.maximum(all_tiles // parts, 1)"}
+- name: both-parts-of-a-share-in-one-segment
+  file: kernels/attention/share_kernel.py
+  edits: {"is_first_part.to(tl.int32)": "0 * is_first_part.to(tl.int32)"}

@@ -2,7 +2,7 @@
 - name: top-k-gives-up-on-very-long-rows
   source: https://github.com/vllm-project/vllm/pull/54110
   file: &topk kernels/indexer/topk_kernel.py
-  edits: {"length = tl.cdiv(length, PER_SCORE)": "length = tl.minimum(tl.cdiv(length, PER_SCORE), 393216)"}
+  edits: {"    runs, step = ": "    length = tl.minimum(length, 393216)\n    runs, step = "}
   only: [indexer/test_topk.py::test_very_long_row_beside_short_ones]
   large: true
 - name: pages-laid-out-for-32-lanes
@@ -16,7 +16,7 @@
 - name: negative-length-read-as-unsigned
   source: https://github.com/vllm-project/vllm/issues/51593
   file: *topk
-  edits: {"tl.maximum(tl.load(lengths + row * lengths_row, row < rows, other=0), 0)": "tl.load(lengths + row * lengths_row, row < rows, other=0) & 0x3FFFFFFF"}
+  edits: {"row < rows, other=0), PER_SCORE)": "row < rows, other=0) & 0xFFFFF, PER_SCORE)"}
 - name: padding-slot-overwrites-a-key
   source: https://github.com/vllm-project/vllm/issues/43810
   file: &quantize kernels/indexer/quantize_kernel.py
@@ -27,16 +27,16 @@
   edits: {"entry // TILE * (TILE * SIZE // 2)": "entry // TILE * (TILE * 64)"}
 - name: close-scores-share-a-bin
   source: https://github.com/vllm-project/vllm/issues/51782
-  file: *topk
-  edits: {"while (bit > 0) &": "while (bit > 64) &"}
+  file: &threshold kernels/indexer/threshold_kernel.py
+  edits: {"(gap > 1)": "(gap > 128)"}
 - name: excess-ties-become-padding
   source: https://github.com/sgl-project/sglang/pull/30645
-  file: *topk
-  edits: {"return tl.where(above | tied, rank, k), tl.minimum(reached, k)": "return tl.where(above | tied, rank, k), tl.minimum(tl.minimum(reached, all_above + 1024), k)"}
-- name: nan-leaves-places-unwritten
+  file: *threshold
+  edits: {"tl.minimum(from_low, most)": "tl.minimum(tl.minimum(from_low, from_high + 1024), most)"}
+- name: nan-becomes-padding
   source: https://github.com/vllm-project/vllm/pull/49714
   file: *topk
-  edits: {"    tl.store(out + rank * out_column, pile, rank < k)\n    spare": "    tl.store(out + rank * out_column, pile, (rank < k) & (best == best))\n    spare"}
+  edits: {"tl.where(score == score, score, -float(\"inf\"))": "score"}
 - name: fp4-ties-away-from-zero
   source: https://github.com/ROCm/aiter/issues/974
   file: *quantize
@@ -87,13 +87,16 @@
   edits: {"(block + 1) * BLOCK >= end": "(block + 1) * BLOCK > end"}
 - name: negative-scores-in-reverse-order
   file: *topk
-  edits: {"(bits >> 31 | -(2**31))": "-(2**31)"}
+  edits: {"    return tl.where(valid,": "    score = tl.where(score < 0, 1 / score, score)\n    return tl.where(valid,"}
 - name: padding-left-stale
   file: *topk
   edits: {"(spare >= count) &": "(spare >= count) & (count > 0) &"}
 - name: last-column-of-a-long-row-lost
   file: *topk
   edits: {"tl.maximum(length - skipped, 0)": "tl.maximum(length - skipped - 1, 0)"}
+- name: shortlists-trusted-unchecked
+  file: *topk
+  edits: {"least = tl.max(bounds.to": "least = tl.min(bounds.to"}
 - name: gather-list-unsorted
   file: &candidates kernels/indexer/candidates_kernel.py
   edits: {"if POOL > 1:": "if POOL < 1:"}

@@ -2,11 +2,11 @@
 - name: token-offset-in-32-bits
   source: https://github.com/sgl-project/sglang/pull/33665
   file: &convolve kernels/sconv/conv_kernel.py
-  edits: {"tl.load(x + offs_token * stride_x_token": "tl.load(x + offs_token.to(tl.int32) * stride_x_token"}
+  edits: {"tl.load(x + row * stride_x_token": "tl.load(x + row.to(tl.int32) * stride_x_token"}
 - name: new-request-inherits-a-history
   source: https://github.com/sgl-project/sglang/pull/24717
   file: *convolve
-  edits: {"exists = is_real & (earlier >= 0)": "exists = is_real\n            earlier = tl.where(earlier < 0, earlier + PAGE, earlier)"}
+  edits: {"in_state = is_real & (earlier >= 0) & ~in_step": "in_state = is_real & ~in_step\n            earlier = tl.where(earlier < 0, earlier + PAGE, earlier)"}
 - name: padding-slot-overwrites-the-state
   source: https://github.com/vllm-project/vllm/issues/43810
   file: *convolve
@@ -20,16 +20,16 @@
 
 - name: rounded-before-the-residual
   file: *convolve
-  edits: {"total += own.to(tl.float32)": "total = total.to(own.dtype).to(tl.float32) + own.to(tl.float32)"}
+  edits: {"total += own\n": "total = total.to(own.dtype).to(tl.float32) + own\n"}
 - name: products-in-the-operand-type
   file: *convolve
-  edits: {"value.to(tl.float32) * factor.to(tl.float32)": "(value * factor).to(tl.float32)"}
+  edits: {"values[tap].to(tl.float32) * factors[tap]": "(values[tap] * factors[tap]).to(tl.float32)"}
 - name: silu-overflows
   file: *convolve
   edits: {"total / (1 + tl.exp(-total))": "total * tl.exp(total) / (1 + tl.exp(total))"}
 - name: tap-taken-from-the-request-before
   file: *convolve
-  edits: {"(row >= first_row)": "(row >= tl.maximum(first_row - 1, 0))"}
+  edits: {">= first_row": ">= tl.maximum(first_row - 1, 0)"}
 - name: only-slot-minus-1-is-padding
   file: *convolve
   edits: {"is_real = slot >= 0": "is_real = slot != -1"}

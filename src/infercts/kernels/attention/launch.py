@@ -1,16 +1,19 @@
-"""Launches paged attention: one pass, or segments and their merge."""
+"""Launches paged attention: one pass, or parts of the keys and their merge."""
 
 from torch import Tensor
 
+from infercts.kernels import hopper
 from infercts.kernels.arguments import ceil_div, power_of_two_above, require_runnable
 from infercts.kernels.attention.attend_kernel import attend
 from infercts.kernels.attention.merge_kernel import merge
 from infercts.kernels.attention.plan import Plan, Scratch
-from infercts.kernels.attention.tiles import choose_tiles
+from infercts.kernels.attention.tiles import tiles_for
 from infercts.kernels.attention.validate import validate
 from infercts.protocol import AttentionBatch, Scoring
 
-_MERGE_ELEMENTS = 2048
+_MERGE_ELEMENTS, _MERGE_WARPS = 1024, 1
+_LEAST_MERGED, _MOST_MERGED = 16, 256  # parts at a time
+_LEAST_LINE = 32  # of requests; a narrower one would be no faster, and one more build
 _LONGEST_WINDOW = 2**30  # beyond any context, and small enough for the kernel's 32-bit positions
 
 
@@ -34,50 +37,52 @@ def paged_attention(
     tokens, query_heads, k_size = q.shape
     _, page_size, kv_heads, v_size = v_cache.shape
     requests, group = batch.seq_lens.shape[0], query_heads // kv_heads
-    if tokens == 0 or requests == 0:
+    request_tokens = int(min(batch.max_query_len, tokens))
+    if request_tokens == 0 or requests == 0:
         return
 
-    request_rows = int(min(batch.max_query_len, tokens)) * group
-    tiles = choose_tiles(request_rows, k_size, v_size, k_cache.element_size() == 1, plan.target)
-    one_block_each = request_rows <= tiles.rows
-    blocks = requests if one_block_each else tokens * group // tiles.rows + requests
-    scratch, sinks = plan.scratch, scoring.sinks
-    destination: tuple[object, ...]
-    if scratch is None:
-        segments = 1
-        destination = (out, *out.stride()[:2], 0, out.stride(2), None, None, 0, 0)
+    tiles = tiles_for(q, k_cache, v_cache, batch, plan.target)
+    one_block_each = request_tokens * group <= tiles.rows
+    if plan.shares:
+        blocks, parts = ceil_div(request_tokens * group, tiles.rows), plan.shares
+        line = max(_LEAST_LINE, power_of_two_above(requests))
     else:
-        segments, sinks = scratch.segments, None  # the merge counts them
-        statistics = scratch.maximum, scratch.exp_sum, *scratch.maximum.stride()[:2]
-        destination = (scratch.output, *scratch.output.stride(), *statistics)
-    attend[blocks, kv_heads, segments](
-        q, *q.stride(), k_cache, *k_cache.stride(), v_cache, *v_cache.stride(), *destination,
-        batch.query_start_loc, *batch.query_start_loc.stride(),
-        batch.seq_lens, *batch.seq_lens.stride(),
+        blocks = requests if one_block_each else tokens * group // tiles.rows + requests
+        line, parts = None, plan.scratch.segments if plan.scratch else 1
+    window = None if scoring.window is None else int(min(scoring.window, _LONGEST_WINDOW))
+    outputs = out, *out.stride(), *_scratch_arguments(plan.scratch)
+    lengths = *_with_stride(batch.query_start_loc), *_with_stride(batch.seq_lens)
+    attend[blocks, kv_heads, parts](
+        q, *q.stride(), k_cache, *k_cache.stride(), v_cache, *v_cache.stride(), *outputs, *lengths,
         batch.block_table, *batch.block_table.stride(), requests, int(one_block_each),
-        float(scoring.scale),
-        None if scoring.window is None else int(min(scoring.window, _LONGEST_WINDOW)),
+        float(scoring.scale), window,
         None if scoring.softcap is None else float(scoring.softcap),
-        *_with_stride(sinks), scoring.k_descale, scoring.v_descale,
+        *_with_stride(scoring.sinks), scoring.k_descale, scoring.v_descale,
         GROUP=group, PAGE=page_size, K_SIZE=k_size, V_SIZE=v_size,
         ROWS=tiles.rows, KEYS=tiles.keys,
-        K_MAIN=tiles.k_main, K_TAIL=tiles.k_tail, V_WIDTH=tiles.v_width,
-        num_warps=tiles.warps, num_stages=tiles.stages,
+        K_MAIN=tiles.k_main, K_TAIL=tiles.k_tail, V_WIDTH=tiles.v_width, REQUESTS=line,
+        num_warps=tiles.warps, num_stages=tiles.stages, **hopper.launch_options(),
     )  # fmt: skip
-    if scratch is not None:
-        _merge(out, scratch, batch.query_start_loc, scoring.sinks)
+    if plan.scratch is None:
+        return
+
+    rows, usual_parts = tokens, parts
+    if plan.shares:
+        rows, usual_parts = min(requests, parts) * request_tokens, ceil_div(parts, requests) + 1
+    at_once = min(max(power_of_two_above(min(usual_parts, parts)), _LEAST_MERGED), _MOST_MERGED)
+    columns = min(power_of_two_above(v_size), max(8, _MERGE_ELEMENTS // at_once))
+    merge[rows, query_heads, ceil_div(v_size, columns)](
+        *outputs, *lengths, requests, window, *_with_stride(scoring.sinks), parts, request_tokens,
+        V_SIZE=v_size, PARTS=at_once, COLUMNS=columns, KEYS=line and tiles.keys, REQUESTS=line,
+        num_warps=_MERGE_WARPS, **hopper.launch_options(),
+    )  # fmt: skip
 
 
-def _merge(out: Tensor, scratch: Scratch, starts: Tensor, sinks: Tensor | None) -> None:
-    tokens, heads, v_size = out.shape
-    segments = power_of_two_above(scratch.segments)
-    columns = min(power_of_two_above(v_size), max(8, _MERGE_ELEMENTS // segments))
-    merge[tokens, heads, ceil_div(v_size, columns)](
-        out, *out.stride(), scratch.output, *scratch.output.stride()[:3],
-        scratch.maximum, scratch.exp_sum, *scratch.maximum.stride()[:2],
-        starts, (starts.shape[0] - 1) * starts.stride(0), *_with_stride(sinks), scratch.segments,
-        V_SIZE=v_size, SEGMENTS=segments, COLUMNS=columns,
-    )  # fmt: skip
+def _scratch_arguments(scratch: Scratch | None) -> tuple[Tensor | int | None, ...]:
+    if scratch is None:
+        return None, 0, 0, 0, None, None, 0, 0
+    statistics = scratch.maximum, scratch.exp_sum, *scratch.maximum.stride()[:2]
+    return scratch.output, *scratch.output.stride()[:3], *statistics
 
 
 def _with_stride(vector: Tensor | None) -> tuple[Tensor | None, int]:

@@ -1,4 +1,4 @@
-"""Plans for split-K attention, and the planner that owns their scratch."""
+"""Plans for split-K attention, and the 16/64 segment policy."""
 
 from __future__ import annotations
 
@@ -59,6 +59,9 @@ class Plan:
 
     target: Target | None = None  # None for tiles that fit every target
     scratch: Scratch | None = None  # None for one pass
+    # Equal shares of all keys, in place of segments. The scratch then has two segments a share,
+    # and a row for each token of the longest query.
+    shares: int | None = None
 
 
 class SegmentPlanner:

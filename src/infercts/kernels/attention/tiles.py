@@ -1,9 +1,13 @@
 """Tile sizes, by rule from the shapes and the target's shared memory."""
 
 from dataclasses import dataclass
+from functools import cache
+
+from torch import Tensor
 
 from infercts.errors import InputError
 from infercts.kernels.arguments import power_of_two_above
+from infercts.protocol import AttentionBatch
 from infercts.targets import Target
 
 MIN_DOT = 16  # the least extent that tl.dot takes on every target
@@ -12,9 +16,11 @@ _PORTABLE_SHARED_BYTES = 65536
 _ROOMY_SHARED_BYTES = 128 * 1024
 # fp32 sums that one program keeps in registers.
 _ACCUMULATORS = 128 * 128
-# (keys in a tile, tiles in shared memory), fastest first. The first is for decode alone, whose
-# few rows leave registers for it.
-_KEY_TILES = (128, 2), (64, 2), (32, 2), (32, 1), (16, 1)
+_RESIDENT_WARPS = 8  # that a compute unit holds whatever their registers
+# (keys in a tile, tiles in shared memory, programs that must fit a unit), fastest first.
+_KEY_TILES = (64, 2, 1), (32, 2, 1), (32, 1, 1), (16, 1, 1)
+# With few rows, two programs that take turns at memory beat one with two buffers.
+_FEW_ROWS_TILES = {16: ((128, 1, 2), (64, 1, 2)), 32: ((64, 1, 2),)}
 # The pipeline stages that give so many tiles. For NVIDIA, Triton divides the stages between the
 # block table's load and the pages' loads; for AMD it may give the pages all but one.
 _NVIDIA_STAGES, _AMD_STAGES = {1: 2, 2: 5}, {1: 2, 2: 3}
@@ -29,9 +35,18 @@ class Tiles:
     v_width: int
     warps: int
     stages: int
+    programs_per_unit: int  # that a compute unit holds at once
 
 
-def choose_tiles(
+def tiles_for(
+    q: Tensor, k_cache: Tensor, v_cache: Tensor, batch: AttentionBatch, target: Target | None
+) -> Tiles:
+    rows = int(min(batch.max_query_len, len(q))) * (q.shape[1] // k_cache.shape[2])
+    return _choose(rows, q.shape[2], v_cache.shape[3], k_cache.element_size() == 1, target)
+
+
+@cache
+def _choose(
     request_rows: int, k_size: int, v_size: int, is_fp8: bool, target: Target | None
 ) -> Tiles:
     """`request_rows` is the most (token, head) pairs that a request has for one KV head."""
@@ -47,12 +62,15 @@ def choose_tiles(
     most_rows = min(128 if is_roomy else 64, _ACCUMULATORS // widest)
     rows = max(MIN_DOT, min(power_of_two_above(request_rows), most_rows))
     while rows >= MIN_DOT:
-        for keys, buffers in _KEY_TILES if rows == MIN_DOT and not is_fp8 else _KEY_TILES[1:]:
+        preferred = () if is_fp8 else _FEW_ROWS_TILES.get(rows, ())
+        for keys, buffers, least_resident in preferred + _KEY_TILES:
             # Two bytes an element for fp8 too, which is widened before the dots.
             operands = 2 * (rows * k_width + buffers * keys * (k_width + v_width))
-            if max(operands + 4 * rows * keys, 4 * rows * v_width) <= shared_bytes:
-                warps = _warps(rows, v_width, target)
-                return Tiles(rows, keys, k_main, k_tail, v_width, warps, stages[buffers])
+            needed = max(operands + 4 * rows * keys, 4 * rows * v_width)
+            warps = _warps(rows, v_width, target)
+            resident = min(shared_bytes // needed, _RESIDENT_WARPS // warps)
+            if resident >= least_resident:
+                return Tiles(rows, keys, k_main, k_tail, v_width, warps, stages[buffers], resident)
         rows //= 2
     raise InputError(
         f"head sizes {k_size} (K) and {v_size} (V) do not fit {shared_bytes} bytes of shared memory"

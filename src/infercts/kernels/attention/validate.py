@@ -24,11 +24,30 @@ def validate(
     plan: Plan | None,
 ) -> None:
     operands = Operands()
+    validate_inputs(operands, q, k_cache, v_cache, batch, scoring)
+    operands.check("out", out, "tokens, query heads, V head size", (q.dtype,))
+    if plan is not None:
+        require(
+            isinstance(plan, Plan),
+            f"step must be None or come from plan_attention, not {type(plan).__name__}",
+        )
+        if plan.scratch is not None:
+            tokens = min(len(q), batch.max_query_len) if plan.shares else len(q)
+            _validate_scratch(operands, plan.scratch, tokens, out.shape[2])
+
+
+def validate_inputs(
+    operands: Operands,
+    q: Tensor,
+    k_cache: Tensor,
+    v_cache: Tensor,
+    batch: AttentionBatch,
+    scoring: Scoring,
+) -> None:
     operands.check("q", q, "tokens, query heads, K head size", HALF_TYPES)
     cache_dims = "pages, page size, KV heads"
     operands.check("k_cache", k_cache, f"{cache_dims}, K head size", (q.dtype, *FP8_TYPES))
     operands.check("v_cache", v_cache, f"{cache_dims}, V head size", (k_cache.dtype,))
-    operands.check("out", out, "tokens, query heads, V head size", (q.dtype,))
     require(
         0 not in (*q.shape[1:], *v_cache.shape[1:]), "head counts and sizes, and pages, cannot be 0"
     )
@@ -38,13 +57,6 @@ def validate(
     )
     _validate_batch(operands, batch)
     _validate_scoring(operands, scoring)
-    if plan is not None:
-        require(
-            isinstance(plan, Plan),
-            f"step must be None or come from plan_attention, not {type(plan).__name__}",
-        )
-        if plan.scratch is not None:
-            _validate_scratch(operands, plan.scratch, out)
 
 
 def _validate_batch(operands: Operands, batch: AttentionBatch) -> None:
@@ -76,12 +88,11 @@ def _validate_scoring(operands: Operands, scoring: Scoring) -> None:
             operands.check(name, descale.view(1), "one", (torch.float32,))
 
 
-def _validate_scratch(operands: Operands, scratch: Scratch, out: Tensor) -> None:
+def _validate_scratch(operands: Operands, scratch: Scratch, tokens: int, v_size: int) -> None:
     dims, fp32 = "scratch rows, query heads, segments", (torch.float32,)
     operands.check("the plan's output scratch", scratch.output, f"{dims}, scratch width", fp32)
     operands.check("the plan's maximum scratch", scratch.maximum, dims, fp32)
     operands.check("the plan's exp-sum scratch", scratch.exp_sum, dims, fp32)
-    tokens, _, v_size = out.shape
     require(
         scratch.rows >= tokens and scratch.output.shape[3] >= v_size,
         f"the plan has scratch for {scratch.rows} tokens of head size {scratch.output.shape[3]}, "

@@ -6,6 +6,7 @@ from typing import Literal
 import torch
 from torch import Tensor
 
+from infercts.kernels import hopper
 from infercts.kernels.arguments import Operands, ceil_div, require, require_runnable
 from infercts.kernels.indexer.candidates_kernel import list_candidates, mark_candidates
 from infercts.kernels.indexer.logits_kernel import score
@@ -54,7 +55,7 @@ class _Step:
             TILE=self.pages.tile, SCALED=target.fp4_dot == "scaled", ROLE=role,
             BLOCK=self.plan.pool[1] if self.plan.pool and role != "dense" else 1,
             ROWS=launch.unit_rows, WIDE_HEADS=wide_heads(heads), KEYS=KEYS,
-            num_stages=_AMD_STAGES if target.is_amd else _NVIDIA_STAGES,
+            num_stages=_AMD_STAGES if target.is_amd else _NVIDIA_STAGES, **hopper.launch_options(),
         )  # fmt: skip
 
     def list_candidates(self, rows: slice, lists: GatherLists, chosen: Tensor, block: int) -> None:
@@ -122,9 +123,9 @@ def indexer_layer(
     work = _Step(queries, cache, pages, batch, step)
     if role == "dense":
         for launch in step.whole:
-            logits, _ = step.scratch(launch)
+            logits, _, shortlists = step.scratch(launch)
             work.score(launch, logits)
-            launch_topk(logits, batch.ends[launch.rows], out[launch.rows])
+            launch_topk(logits, batch.ends[launch.rows], out[launch.rows], shortlists)
     else:
         require(
             candidates is not None and step.pool == (candidates.shape[1], block),
@@ -139,24 +140,26 @@ def indexer_layer(
 def _source(work: _Step, out: Tensor, candidates: Tensor, block: int) -> None:
     plan = work.plan
     for launch in plan.whole:
-        (logits, maxima), ends = plan.scratch(launch), work.batch.ends[launch.rows]
+        (logits, maxima, shortlists), ends = plan.scratch(launch), work.batch.ends[launch.rows]
         work.score(launch, logits, "source", maxima)
-        launch_topk(logits, ends, out[launch.rows])
-        launch_topk(maxima, ends, candidates[launch.rows], per_score=block)
+        launch_topk(logits, ends, out[launch.rows], shortlists)
+        launch_topk(maxima, ends, candidates[launch.rows], shortlists, per_score=block)
     plan.lists_built = False
 
 
 def _consume(work: _Step, out: Tensor, candidates: Tensor, block: int) -> None:
     plan = work.plan
     for launch in plan.consuming:
-        (logits, marks), rows = plan.scratch(launch), launch.rows
+        (logits, marks, shortlists), rows = plan.scratch(launch), launch.rows
         if lists := launch.lists:
             if not plan.lists_built:
                 work.list_candidates(rows, lists, candidates[rows], block)
             work.score(launch, logits, "gather")
-            launch_topk(logits, lists.columns, out[rows], starts=lists.starts, block=block)
+            launch_topk(
+                logits, lists.columns, out[rows], shortlists, starts=lists.starts, block=block
+            )
         else:
             work.mark_candidates(rows, marks, candidates[rows], block)
             work.score(launch, logits, "masked", marks)
-            launch_topk(logits, work.batch.ends[rows], out[rows], masked=True)
+            launch_topk(logits, work.batch.ends[rows], out[rows], shortlists, masked=True)
     plan.lists_built = True

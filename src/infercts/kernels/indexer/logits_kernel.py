@@ -4,6 +4,7 @@
 import triton
 import triton.language as tl
 
+from infercts.kernels.hopper import follow_previous_kernel, unpack_pairs
 from infercts.kernels.indexer.page_kernel import scale_offset, value_offset
 
 
@@ -40,22 +41,23 @@ def _unpack(words, scales, NIBBLE: tl.constexpr):
 
 
 @triton.jit
-def _unpack_all(words, packed_scales):
+def _unpack_all(words, packed_scales, HOPPER: tl.constexpr):
     """Four bf16 matrices, which hold every fourth dimension each."""
     exponents = _scale_bytes(packed_scales, tl.arange(0, words.shape[1]) // 8).to(tl.uint16)
     scales = (exponents << 7).to(tl.bfloat16, bitcast=True)
-    return (
-        _unpack(words, scales, 0),
-        _unpack(words, scales, 1),
-        _unpack(words, scales, 2),
-        _unpack(words, scales, 3),
-    )
+    if HOPPER:
+        first, second, third, fourth = unpack_pairs(words, scales)
+    else:
+        first, second = _unpack(words, scales, 0), _unpack(words, scales, 1)
+        third, fourth = _unpack(words, scales, 2), _unpack(words, scales, 3)
+    return first, second, third, fourth
 
 
 @triton.jit
 def _load_queries(
-    values, values_column, scales, scales_column, mask, SIZE: tl.constexpr, SCALED: tl.constexpr
-):
+    values, values_column, scales, scales_column, mask, SIZE: tl.constexpr, SCALED: tl.constexpr,
+    HOPPER: tl.constexpr,
+):  # fmt: skip
     """What `_products` multiplies by, from a pointer to each head's values and scales."""
     group = tl.arange(0, SIZE // 32)[None, :]
     scale = tl.load(scales[:, None] + group.to(tl.int64) * scales_column, mask[:, None], other=127)
@@ -65,14 +67,14 @@ def _load_queries(
         operands = (q, scale)
     else:
         low, high = q.to(tl.uint16).reshape(q.shape[0], SIZE // 4, 2).split()
-        operands = _unpack_all(low | high << 8, tl.sum(scale.to(tl.int32) << 8 * group, 1))
+        operands = _unpack_all(low | high << 8, tl.sum(scale.to(tl.int32) << 8 * group, 1), HOPPER)
     return operands
 
 
 @triton.jit
 def _products(
     q, page, entry, ENTRIES: tl.constexpr, SIZE: tl.constexpr, TILE: tl.constexpr,
-    SCALED: tl.constexpr,
+    SCALED: tl.constexpr, HOPPER: tl.constexpr,
 ):  # fmt: skip
     """[keys, heads]. Keys are the rows, so an unwritten one's NaN stays in its own."""
     scales = _load_scales(page, entry, ENTRIES, SIZE, TILE)
@@ -85,7 +87,7 @@ def _products(
         word = tl.arange(0, SIZE // 4)[None, :]
         # Offsets are counted in words from each run of 16 bytes, so that loads stay that wide.
         runs = page[:, None] + value_offset(entry[:, None], word // 8 * 16, SIZE, TILE)
-        k = _unpack_all(tl.load(runs.to(tl.pointer_type(tl.uint16)) + word % 8), scales)
+        k = _unpack_all(tl.load(runs.to(tl.pointer_type(tl.uint16)) + word % 8), scales, HOPPER)
         products = tl.dot(k[0], q[0].T)
         for nibble in tl.static_range(1, 4):
             products = tl.dot(k[nibble], q[nibble].T, products)
@@ -100,7 +102,7 @@ def score(
     ends, ends_token, schedule, out, out_row, out_column, blocks, blocks_row,
     HEADS: tl.constexpr, SIZE: tl.constexpr, ENTRIES: tl.constexpr, TILE: tl.constexpr,
     SCALED: tl.constexpr, ROLE: tl.constexpr, BLOCK: tl.constexpr,
-    ROWS: tl.constexpr, WIDE_HEADS: tl.constexpr, KEYS: tl.constexpr,
+    ROWS: tl.constexpr, WIDE_HEADS: tl.constexpr, KEYS: tl.constexpr, HOPPER: tl.constexpr,
 ):  # fmt: skip
     """A program scores one slice of the keys for up to ROWS rows of one request.
 
@@ -111,6 +113,7 @@ def score(
     task = schedule + tl.program_id(0) * 5
     first_row, rows, request = tl.load(task), tl.load(task + 1), tl.load(task + 2)
     start, stop = tl.multiple_of(tl.load(task + 3), KEYS), tl.load(task + 4)
+    follow_previous_kernel(HOPPER)  # no kernel writes the schedule
     if rows == 0:
         return
     row = (first_row + tl.arange(0, ROWS)).to(tl.int64)
@@ -124,6 +127,7 @@ def score(
     q = _load_queries(
         values + token * values_token + head * values_head, values_column,
         scales + token * scales_token + head * scales_head, scales_column, live, SIZE, SCALED,
+        HOPPER,
     )  # fmt: skip
 
     for first_key in range(start, stop, KEYS):
@@ -138,7 +142,7 @@ def score(
             page = tl.load(table + key // ENTRIES * table_column, key < stop, other=0)
             entry = key % ENTRIES
         page = cache + page.to(tl.int64) * cache_page
-        products = _products(q, page, entry, ENTRIES, SIZE, TILE, SCALED)
+        products = _products(q, page, entry, ENTRIES, SIZE, TILE, SCALED, HOPPER)
         weighted = tl.maximum(products, 0) * weight[None, :]
         logits = tl.sum(weighted.reshape(KEYS, ROWS, WIDE_HEADS), 2)
 

@@ -14,6 +14,7 @@ from infercts.kernels.arguments import ceil_div, power_of_two_above, require, re
 from infercts.kernels.indexer import chunks
 from infercts.kernels.indexer.chunks import Piece
 from infercts.kernels.indexer.schedule import TASK_WORDS, build_schedule, count_slots
+from infercts.kernels.indexer.topk import most_list_words
 from infercts.kernels.indexer.workspace import Shape, Workspace
 from infercts.protocol import IndexerBatch, Planning, Selection
 from infercts.targets import Target
@@ -75,9 +76,9 @@ class Plan:
 def _score_shapes(
     rows: int, width: int, pool: tuple[int, int] | None, gathers: bool
 ) -> list[Shape]:
-    """Logits; and beside whole ones, a score or a mark for each candidate block."""
+    """Logits; beside whole ones, a score or a mark for each candidate block; top-k's lists."""
     blocks = ceil_div(width, pool[1]) if pool and not gathers else 0
-    return [(rows, width), (rows, blocks)]
+    return [(rows, width), (rows, blocks), (most_list_words(rows, width),)]
 
 
 class IndexerPlanner:
@@ -199,8 +200,9 @@ class IndexerPlanner:
         return replace(cut, width=width, unit_rows=1, most_units=len(cut.rows), gathers=True)
 
     def _kept_shapes(self, cut: _Cut) -> list[Shape]:
-        units, splits = self._planning.target.compute_units, self._planning.splits
-        shapes: list[Shape] = [(count_slots(cut.most_units, cut.width, units, splits), TASK_WORDS)]
+        columns = cut.unit_rows * wide_heads(self._heads)
+        slots = count_slots(cut.most_units, columns, cut.width, self._planning)
+        shapes: list[Shape] = [(slots, TASK_WORDS)]
         if cut.gathers and self._pool:
             rows, pool = len(cut.rows), self._pool[0]
             shapes += [(rows,), (rows, pool), (rows, pool), (rows,)]

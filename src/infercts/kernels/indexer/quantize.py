@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor
 
+from infercts.kernels import hopper
 from infercts.kernels.arguments import (
     FLOAT_TYPES,
     INDEX_TYPES,
@@ -16,7 +17,7 @@ from infercts.kernels.indexer.quantize_kernel import quantize, quantize_queries,
 from infercts.kernels.indexer.validate import BYTES, check_cache, check_queries, require_head_size
 from infercts.protocol import IndexerQueries, PageLayout
 
-_GROUPS, _QUERY_ROWS, _KEY_TOKENS = 128, 32, 8  # of one program
+_GROUPS, _QUERY_ROWS, _KEY_TOKENS = 128, 16, 8  # of one program
 
 
 def mxfp4_quantize(x: Tensor, values: Tensor, scales: Tensor) -> None:
@@ -81,6 +82,7 @@ def indexer_q_quantize(
         weights, *weights.stride(), float(weight_scale), out.values, *out.values.stride(),
         out.scales, *out.scales.stride(), out.weights, *out.weights.stride(), tokens,
         HEADS=heads, SIZE=size, ROTARY=rotary, ROWS=_QUERY_ROWS,
+        num_warps=2, **hopper.launch_options(),
     )  # fmt: skip
 
 
@@ -113,5 +115,5 @@ def indexer_k_store(
         norm_weight, *norm_weight.stride(), float(eps), cache, cache.stride(0),
         slot_mapping, *slot_mapping.stride(), tokens,
         RATIO=int(ratio), ENTRIES=pages.entries, SIZE=size, TILE=pages.tile,
-        ROTARY=rotary, TOKENS=_KEY_TOKENS,
+        ROTARY=rotary, TOKENS=_KEY_TOKENS, **hopper.launch_options(),
     )  # fmt: skip

@@ -4,6 +4,7 @@
 import triton
 import triton.language as tl
 
+from infercts.kernels.hopper import follow_previous_kernel
 from infercts.kernels.indexer.page_kernel import scale_offset, value_offset
 
 
@@ -86,7 +87,9 @@ def quantize_queries(
     scales, scales_token, scales_head, scales_column,
     scaled_weights, scaled_token, scaled_head, tokens,
     HEADS: tl.constexpr, SIZE: tl.constexpr, ROTARY: tl.constexpr, ROWS: tl.constexpr,
+    HOPPER: tl.constexpr,
 ):  # fmt: skip
+    follow_previous_kernel(HOPPER)
     row = tl.program_id(0) * ROWS + tl.arange(0, ROWS)
     token, head = (row // HEADS).to(tl.int64), (row % HEADS).to(tl.int64)
     mask = token < tokens
@@ -110,8 +113,9 @@ def store_keys(
     k, k_token, k_column, positions, positions_token, table, table_row, table_column,
     norm, norm_column, eps, cache, cache_page, slots, slots_token, tokens,
     RATIO: tl.constexpr, ENTRIES: tl.constexpr, SIZE: tl.constexpr, TILE: tl.constexpr,
-    ROTARY: tl.constexpr, TOKENS: tl.constexpr,
+    ROTARY: tl.constexpr, TOKENS: tl.constexpr, HOPPER: tl.constexpr,
 ):  # fmt: skip
+    follow_previous_kernel(HOPPER)
     token = tl.program_id(0).to(tl.int64) * TOKENS + tl.arange(0, TOKENS)
     slot = tl.load(slots + token * slots_token, token < tokens, other=-1).to(tl.int64)
     position = tl.load(positions + token * positions_token, token < tokens, other=0).to(tl.int64)

@@ -1,8 +1,11 @@
 """Launches top-k."""
 
+from dataclasses import dataclass
+
 import torch
 from torch import Tensor
 
+from infercts.kernels import hopper
 from infercts.kernels.arguments import (
     Operands,
     ceil_div,
@@ -10,14 +13,47 @@ from infercts.kernels.arguments import (
     require,
     require_runnable,
 )
-from infercts.kernels.indexer.topk_kernel import select
+from infercts.kernels.device import warp_size
+from infercts.kernels.indexer.topk_kernel import select, shortlist
 from infercts.kernels.indexer.validate import INT32, require_k
 
 _LEAST_TILE, _MOST_TILE = 32, 8192  # scores of one row in registers
 _PROGRAM_SCORES = 2048  # narrow rows share a program, up to so many
-_WARP_SCORES, _MOST_WARPS = 256, 16
-_SCORES_IN_FLIGHT = 16384  # of one program, while it deals a long row
-_MOST_WIDTH = 2**30
+_WARP_SCORES, _MOST_WARPS = 512, 16
+_RUN, _LOADS = 2, 2  # in dealing: neighbours in one load, and a pile's loads in flight
+_SLICE, _SLICE_WARPS = 4096, 4
+_LISTED_FOR_EACH, _LEAST_LISTED = 4, 64  # for each of the k best; and by each slice
+_MOST_LISTED_ROWS = 64  # more rows fill the card by themselves
+_MOST_WIDTH = 2**29
+
+
+@dataclass(frozen=True)
+class _Cutting:
+    tile: int
+    slices: int = 0  # with a shortlist each
+
+    @property
+    def list_words(self) -> int:
+        return self.slices and self.tile + self.slices
+
+
+def _cutting(rows: int, width: int, k: int) -> _Cutting:
+    wide_k = power_of_two_above(k)
+    most = max(_MOST_TILE, 2 * wide_k)
+    if width <= max(most, min(2 * _MOST_TILE, 8 * wide_k)):  # cutting it down would gain little
+        return _Cutting(max(power_of_two_above(width), _LEAST_TILE))
+    slices = power_of_two_above(ceil_div(width, _SLICE))
+    listed = max(_LISTED_FOR_EACH * wide_k, _LEAST_LISTED * slices, _PROGRAM_SCORES)
+    if rows <= _MOST_LISTED_ROWS and listed <= _MOST_TILE:
+        return _Cutting(listed, slices)
+    one_deal = power_of_two_above(int((width * wide_k) ** 0.5))
+    return _Cutting(min(most, max(one_deal, _PROGRAM_SCORES)))
+
+
+def most_list_words(rows: int, width: int) -> int:
+    """The 32-bit words of scratch that serve for any k, and for fewer or narrower rows too."""
+    words = _MOST_TILE + _MOST_TILE // _LEAST_LISTED
+    return min(rows, _MOST_LISTED_ROWS) * words if width > _MOST_TILE else 0
 
 
 def topk(logits: Tensor, lengths: Tensor, out: Tensor) -> None:
@@ -29,13 +65,15 @@ def topk(logits: Tensor, lengths: Tensor, out: Tensor) -> None:
     require_k(out.shape[1])
     require(logits.shape[1] <= _MOST_WIDTH, f"rows may be {_MOST_WIDTH:,} wide at most")
     require_runnable(logits)
-    launch_topk(logits, lengths, out)
+    words = len(logits) * _cutting(*logits.shape, out.shape[1]).list_words
+    launch_topk(logits, lengths, out, out.new_empty(words))
 
 
 def launch_topk(
     logits: Tensor,
     lengths: Tensor,
     out: Tensor,
+    lists: Tensor,
     *,
     per_score: int = 1,
     masked: bool = False,
@@ -45,22 +83,39 @@ def launch_topk(
     (rows, width), k = logits.shape, out.shape[1]
     if not rows or not k:
         return
-    wide_k = power_of_two_above(k)
-    tile = _tile(width, wide_k)
-    together = max(1, _PROGRAM_SCORES // tile)
-    warps = min(together * tile // _WARP_SCORES, _MOST_WARPS)
+    wide_k, cutting = power_of_two_above(k), _cutting(rows, width, k)
+    tile, slices = cutting.tile, cutting.slices
+    common = {"PER_SCORE": per_score, "TILE": tile, "SLICES": slices, **hopper.launch_options()}
+    listing = (
+        lengths,
+        *lengths.stride(),
+        lists.view(torch.int32) if slices else None,
+        cutting.list_words,
+    )
+    if slices:
+        shortlist[(rows * slices,)](
+            logits, *logits.stride(), *listing,
+            SLICE=_SLICE, LANES=warp_size() * _SLICE_WARPS, num_warps=_SLICE_WARPS, **common,
+        )  # fmt: skip
+
+    together, deals = max(1, _PROGRAM_SCORES // tile), _deals(width, tile, wide_k)
+    run, loads = (_RUN, _LOADS) if deals and tile < _MOST_TILE else (1, 1)  # registers allowing
+    warps = min(together * tile // _WARP_SCORES, _MOST_WARPS if deals else _MOST_WARPS // 2)
+    if deals and not slices:  # it waits for memory, so more warps pay, and two programs to a unit
+        warps = min(2 * warps, _MOST_WARPS)
+        common |= {"maxnreg": 64} if common["HOPPER"] and tile < _MOST_TILE else {}
+    row_stride, column_stride = logits.stride()
+    whole_runs = width % run == row_stride % run == 0
     select[(ceil_div(rows, together),)](
-        logits, *logits.stride(), lengths, *lengths.stride(), out, *out.stride(),
-        starts, 0 if starts is None else starts.stride(0), rows, k,
-        PER_SCORE=per_score, BLOCK=block, MASKED=masked, DEALT=width > tile,
-        ROWS=together, TILE=tile, WIDE_K=wide_k, LOADS=min(4, _SCORES_IN_FLIGHT // tile),
-        LANES=min(tile, 32 * warps), num_warps=warps,
+        logits, row_stride // run if whole_runs else row_stride, column_stride, *listing,
+        out, *out.stride(), starts, 0 if starts is None else starts.stride(0), rows, width, k,
+        BLOCK=block, MASKED=masked, ROWS=together, WIDE_K=wide_k,
+        DEALS=deals, RUN=run, WHOLE_RUNS=whole_runs,
+        LOADS=loads, LANES=min(tile, warp_size() * warps),
+        num_warps=warps, **common,
     )  # fmt: skip
 
 
-def _tile(width: int, wide_k: int) -> int:
-    """The whole row if it fits. Else the least that deals it in two rounds, if that fits."""
-    most = max(_MOST_TILE, 2 * wide_k)
-    if width <= most:
-        return max(power_of_two_above(width), _LEAST_TILE)
-    return min(most, max(power_of_two_above(int((width * wide_k) ** 0.5)), _PROGRAM_SCORES))
+def _deals(width: int, tile: int, wide_k: int) -> int:
+    """Each leaves `wide_k` of a tile's piles."""
+    return 0 if width <= tile else 1 + _deals(ceil_div(width, tile // wide_k), tile, wide_k)

@@ -1,105 +1,159 @@
 # mypy: disable-error-code="no-untyped-def, untyped-decorator"
-"""Exact top-k for rows of any length, with no scratch memory and no barrier between programs.
+"""Exact top-k for rows of any length, with no barrier between programs.
 
-A tile of scores fits in registers, where the k-th best is found by bisection. A longer row is
-dealt into as many piles as a tile has places. Its k best scores lie in the k piles with the best
-maxima, however ties are broken. Those piles are dealt again into a tile of smaller ones, until each
-pile is one score.
+A row that is longer than a tile is first cut down to one, in either of two ways.
+
+Shortlists: many programs each list the best of an interleaved slice of the row. That serves if k of
+the listed scores are at least as good as any that was left out, which is checked.
+
+Dealing, which always serves: the row is dealt, in runs of neighbours, into as many piles as a tile
+has places. Its k best scores lie in the k piles with the best maxima, however ties are broken.
+Those piles are dealt again into smaller ones, until all their scores fit in a tile.
 """
 
 import triton
 import triton.language as tl
 
+from infercts.kernels.hopper import follow_previous_kernel
+from infercts.kernels.indexer.threshold_kernel import count_marks, rank_best
+
+_SLICE_RUN = tl.constexpr(16)  # neighbours that go to one slice
+
 
 @triton.jit
-def _pile_maxima(scores, stride, pile, step, length, LOADS: tl.constexpr):
-    """The best of the columns pile, pile + step, ... below each row's length."""
+def _load_scores(scores, stride, column, loaded, valid):
+    """NaN in a row counts as -inf, since here it marks a place with no score."""
+    score = tl.load(scores + column.to(tl.int64) * stride, loaded, other=0)
+    return tl.where(valid, tl.where(score == score, score, -float("inf")), float("nan"))
+
+
+@triton.jit
+def _column_of(place, part, SLICES: tl.constexpr):
+    return (place // _SLICE_RUN * SLICES + part) * _SLICE_RUN + place % _SLICE_RUN
+
+
+@triton.jit(do_not_specialize=["logits_row", "lists_row"])
+def shortlist(
+    logits, logits_row, logits_column, lengths, lengths_row, lists, lists_row,
+    PER_SCORE: tl.constexpr, TILE: tl.constexpr, SLICES: tl.constexpr, SLICE: tl.constexpr,
+    LANES: tl.constexpr, HOPPER: tl.constexpr,
+):  # fmt: skip
+    """A row of `lists` gets TILE columns or -1, and then each slice's bound on its other scores."""
+    follow_previous_kernel(HOPPER)
+    LISTED: tl.constexpr = TILE // SLICES
+    row, part = (tl.program_id(0) // SLICES).to(tl.int64), tl.program_id(0) % SLICES
+    length = tl.cdiv(tl.load(lengths + row * lengths_row), PER_SCORE)
+    # As a sum, so that a lane's addresses differ by constants.
+    rounds = tl.arange(0, SLICE // LANES)[:, None] * (LANES * SLICES)
+    column = (rounds + _column_of(tl.arange(0, LANES)[None, :], part, SLICES)).reshape(1, SLICE)
+    seen = column < length
+    score = _load_scores(logits + row * logits_row, logits_column, column, seen, seen)
+    rank, count, bound = rank_best(score, LISTED * 5 // 8, LISTED, 0, LANES)
+
+    lists += row * lists_row
+    own, spare = lists + part * LISTED, tl.arange(0, LISTED)[None, :]
+    tl.store(own + rank, column, rank < LISTED)
+    tl.store(own + spare, -1, spare >= count)
+    bound = tl.where(_column_of(count, part, SLICES) < length, bound, -float("inf"))
+    tl.store(lists + TILE + part, tl.max(bound).to(tl.int32, bitcast=True))
+
+
+@triton.jit
+def _pile_maxima(
+    scores, stride, pile, step, length, RUN: tl.constexpr, WHOLE_RUNS: tl.constexpr,
+    LOADS: tl.constexpr,
+):  # fmt: skip
+    """The best score in the runs pile, pile + step, ... of one row."""
     best = tl.full(pile.shape, -float("inf"), tl.float32)
-    for first in range(0, tl.cdiv(tl.max(length), step), LOADS):
+    start = (pile * RUN)[:, :, None]
+    column = start + tl.arange(0, RUN)[None, None, :]
+    for first in range(0, tl.cdiv(length, step * RUN), LOADS):
         for load in tl.static_range(LOADS):
-            skipped = step.to(tl.int64) * (first + load)
-            inside = pile < tl.maximum(length - skipped, 0).to(tl.int32)
-            further = scores + skipped * stride + pile.to(tl.int64) * stride
-            best = tl.maximum(best, tl.load(further, inside, other=-float("inf")))
+            skipped = step.to(tl.int64) * RUN * (first + load)
+            left = tl.maximum(length - skipped, 0).to(tl.int32)
+            # A load is wide only if its mask is the same for the whole run.
+            inside = (start if WHOLE_RUNS else column) < left
+            run = tl.load(scores[:, :, None] + (skipped + column) * stride, inside, other=0)
+            counts = (column < left) & (run == run)
+            best = tl.maximum(best, tl.max(tl.where(counts, run, -float("inf")), 2))
     return best
 
 
 @triton.jit
-def _ordered(score, valid):
-    """Unsigned keys in the scores' order. Only an invalid place has 0."""
-    bits = score.to(tl.int32, bitcast=True)
-    key = (bits ^ (bits >> 31 | -(2**31))).to(tl.uint32, bitcast=True)
-    return tl.where(valid, tl.maximum(key, 1), 0)
-
-
-@triton.jit
-def _running_count(marks, LANES: tl.constexpr):
-    """Inclusive sums in some order: down each lane's own marks first, as that needs no exchange."""
-    own = marks.reshape(marks.shape[0], marks.shape[1] // LANES, LANES)
-    totals = tl.sum(own, 1)
-    before = tl.cumsum(totals, 1) - totals
-    return (before[:, None, :] + tl.cumsum(own, 1)).reshape(marks.shape)
-
-
-@triton.jit
-def _rank_best(key, k, LANES: tl.constexpr):
-    """A place below k for each of a row's k best keys, a later one for the rest; and how many."""
-    reached = tl.sum((key > 0).to(tl.int32), 1, keep_dims=True)
-    threshold = tl.zeros(reached.shape, tl.uint32)
-    bit = tl.full([], 2**31, tl.uint32)
-    while (bit > 0) & (tl.max(reached) > k):
-        count = tl.sum((key >= (threshold | bit)).to(tl.int32), 1, keep_dims=True)
-        threshold = tl.where(count >= k, threshold | bit, threshold)
-        reached = tl.where(count >= k, count, reached)
-        bit >>= 1
-    above, tied = key > threshold, (key == threshold) & (key > 0)
-    # One scan counts both, each in half of a word. Ties come behind all that is above them.
-    marks = tl.where(above, 1, tl.where(tied, 1 << 16, 0))
-    counts = _running_count(marks, LANES)
-    all_above = tl.sum(above.to(tl.int32), 1, keep_dims=True)
-    rank = tl.where(above, counts & 0xFFFF, all_above + (counts >> 16)) - 1
-    return tl.where(above | tied, rank, k), tl.minimum(reached, k)
-
-
-@triton.jit(do_not_specialize=["logits_row", "out_row", "rows", "k"])
-def select(
-    logits, logits_row, logits_column, lengths, lengths_row, out, out_row, out_column,
-    starts, starts_row, rows, k,
-    PER_SCORE: tl.constexpr, BLOCK: tl.constexpr, MASKED: tl.constexpr, DEALT: tl.constexpr,
-    ROWS: tl.constexpr, TILE: tl.constexpr, WIDE_K: tl.constexpr, LOADS: tl.constexpr,
+def _deal(
+    scores, stride, length, out, out_column, k, TILE: tl.constexpr, WIDE_K: tl.constexpr,
+    DEALS: tl.constexpr, RUN: tl.constexpr, WHOLE_RUNS: tl.constexpr, LOADS: tl.constexpr,
     LANES: tl.constexpr,
+):  # fmt: skip
+    """A tile of columns that holds one row's k best, and a score that those reach."""
+    pile, least = tl.arange(0, TILE)[None, :], tl.full([1, 1], -float("inf"), tl.float32)
+    runs, step = tl.cdiv(length, RUN), tl.full([], TILE, tl.int32)
+    kept, child = tl.arange(0, WIDE_K)[None, :], tl.arange(0, TILE // WIDE_K)[:, None]
+    for deal in tl.static_range(DEALS):
+        best = _pile_maxima(scores, stride, pile, step, length, RUN, WHOLE_RUNS, LOADS)
+        best = tl.where((pile < runs) & (best >= least), best, float("nan"))
+        rank, _, least = rank_best(best, k, k, tl.minimum(runs, step), LANES)
+        tl.store(out + rank * out_column, pile, rank < k)
+        tl.debug_barrier()
+        parent = tl.load(out + kept * out_column, kept < k, other=runs)
+        tl.debug_barrier()
+        # A pile's places now go to smaller piles; after the last deal, to its single scores.
+        if deal < DEALS - 1:
+            pile = (parent + child * step).reshape(1, TILE)
+            step *= TILE // WIDE_K
+    run = parent + tl.minimum(child // RUN, tl.cdiv(runs, step)) * step
+    return (tl.minimum(run, runs) * RUN + child % RUN).reshape(1, TILE), least
+
+
+@triton.jit(do_not_specialize=["row_runs", "lists_row", "out_row", "rows", "width", "k"])
+def select(
+    logits, row_runs, logits_column, lengths, lengths_row, lists, lists_row,
+    out, out_row, out_column, starts, starts_row, rows, width, k,
+    PER_SCORE: tl.constexpr, TILE: tl.constexpr, SLICES: tl.constexpr, BLOCK: tl.constexpr,
+    MASKED: tl.constexpr, ROWS: tl.constexpr, WIDE_K: tl.constexpr, DEALS: tl.constexpr,
+    RUN: tl.constexpr, WHOLE_RUNS: tl.constexpr, LOADS: tl.constexpr, LANES: tl.constexpr,
+    HOPPER: tl.constexpr,
 ):  # fmt: skip
     """A score covers PER_SCORE of a row's length. With MASKED, -inf is never selected.
 
-    With `starts`, column j stands for starts[j / BLOCK] + j mod BLOCK.
+    With `starts`, column j stands for starts[j / BLOCK] + j mod BLOCK. With WHOLE_RUNS, rows are
+    made of whole runs, in which `row_runs` counts their stride.
     """
+    follow_previous_kernel(HOPPER)
     row = (tl.program_id(0) * ROWS + tl.arange(0, ROWS))[:, None].to(tl.int64)
-    length = tl.maximum(tl.load(lengths + row * lengths_row, row < rows, other=0), 0)
-    length = tl.cdiv(length, PER_SCORE)
-    scores, out = logits + row * logits_row, out + row * out_row
+    length = tl.cdiv(tl.load(lengths + row * lengths_row, row < rows, other=0), PER_SCORE)
+    scores, out = logits + row * row_runs * (RUN if WHOLE_RUNS else 1), out + row * out_row
     place = tl.arange(0, TILE)[None, :]
-    pile = tl.broadcast_to(place, (ROWS, TILE))
+    column, least = tl.broadcast_to(place, (ROWS, TILE)), tl.full([1, 1], -float("inf"), tl.float32)
 
-    if DEALT:
-        step = tl.full([], TILE, tl.int32)
-        while step < tl.max(length):
-            best = _pile_maxima(scores, logits_column, pile, step, length, LOADS)
-            rank, count = _rank_best(_ordered(best, pile < length), k, LANES)
-            tl.store(out + rank * out_column, pile, rank < k)
-            tl.debug_barrier()
-            kept = (place % WIDE_K < count) & (place // WIDE_K < tl.cdiv(length, step))
-            parent = tl.load(out + place % WIDE_K * out_column, kept, other=0)
-            pile = tl.where(kept, parent + place // WIDE_K * step, length)
-            step = tl.minimum(step.to(tl.int64) * (TILE // WIDE_K), tl.max(length)).to(tl.int32)
-            tl.debug_barrier()
+    if not DEALS:  # the load need not wait for the length
+        loaded = (column < width) & (row < rows)
+        best = _load_scores(scores, logits_column, column, loaded, column < length)
+    else:  # a program has one row
+        best, is_cut_down = tl.zeros([1, TILE], tl.float32), False
+        if lists is not None:
+            lists += row * lists_row
+            column = tl.load(lists + place)
+            bounds = tl.load(lists + TILE + tl.arange(0, SLICES)[None, :])
+            least = tl.max(bounds.to(tl.float32, bitcast=True), 1, keep_dims=True)
+            best = _load_scores(scores, logits_column, column, column >= 0, column >= 0)
+            is_cut_down = tl.max(count_marks(best >= least, LANES) - tl.minimum(k, length)) >= 0
+        if not is_cut_down:
+            column, least = place, tl.full([1, 1], -float("inf"), tl.float32)
+            if tl.max(length) > TILE:
+                column, least = _deal(
+                    scores, logits_column, tl.max(length), out, out_column, k,
+                    TILE, WIDE_K, DEALS, RUN, WHOLE_RUNS, LOADS, LANES,
+                )  # fmt: skip
+            best = _load_scores(scores, logits_column, column, column < length, column < length)
+        best = tl.where(best >= least, best, float("nan"))
 
-    best = tl.load(scores + pile.to(tl.int64) * logits_column, pile < length, other=0)
-    valid = pile < length
     if MASKED:
-        valid &= best > -float("inf")
-    rank, count = _rank_best(_ordered(best, valid), k, LANES)
+        best = tl.where(best > -float("inf"), best, float("nan"))
+    rank, count, _ = rank_best(best, k, k, 0 if MASKED else length, LANES)
     if starts is not None:
-        pile = tl.load(starts + row * starts_row + pile // BLOCK, rank < k, other=0) + pile % BLOCK
-    tl.store(out + rank * out_column, pile, rank < k)
+        first = tl.load(starts + row * starts_row + column // BLOCK, rank < k, other=0)
+        column = first + column % BLOCK
+    tl.store(out + rank * out_column, column, rank < k)
     spare = tl.arange(0, WIDE_K)[None, :]
     tl.store(out + spare * out_column, -1, (row < rows) & (spare >= count) & (spare < k))

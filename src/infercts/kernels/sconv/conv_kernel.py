@@ -8,6 +8,8 @@ that the launch writes, and prefill, decode and speculation share one path.
 import triton
 import triton.language as tl
 
+from infercts.kernels.hopper import follow_previous_kernel
+
 
 @triton.jit(do_not_specialize=["tokens", "stride_table_request"])
 def convolve(
@@ -19,9 +21,13 @@ def convolve(
     table, stride_table_request, stride_table_page, tokens, first_column,
     ALL_CHANNELS: tl.constexpr, WIDTH: tl.constexpr, PAGE: tl.constexpr, TAPS: tl.constexpr,
     SILU: tl.constexpr, RESIDUAL: tl.constexpr, TOKENS: tl.constexpr, CHANNELS: tl.constexpr,
+    HOPPER: tl.constexpr,
 ):  # fmt: skip
-    offs_token = (tl.program_id(0) * TOKENS + tl.arange(0, TOKENS)).to(tl.int64)[:, None]
-    offs_channel = (tl.program_id(1) * CHANNELS + tl.arange(0, CHANNELS))[None, :]
+    follow_previous_kernel(HOPPER)
+    blocks: tl.constexpr = (ALL_CHANNELS + CHANNELS - 1) // CHANNELS
+    first_token = (tl.program_id(0) // blocks * TOKENS).to(tl.int64)
+    offs_token = first_token + tl.arange(0, TOKENS)[:, None]
+    offs_channel = (tl.program_id(0) % blocks * CHANNELS + tl.arange(0, CHANNELS))[None, :]
     mask_token = offs_token < tokens
     mask_channel = offs_channel < ALL_CHANNELS
     slot = tl.load(slots + offs_token * stride_slots, mask=mask_token, other=-1).to(tl.int64)
@@ -37,33 +43,40 @@ def convolve(
     weight += offs_channel.to(tl.int64) * stride_weight_channel
     table += request.to(tl.int64) * stride_table_request
 
-    own = tl.load(x + offs_token * stride_x_token, mask=mask_token & mask_channel, other=0.0)
-    total = tl.full([TOKENS, CHANNELS], 0, tl.float32)
+    # These loads wait for no other. Rows of other requests are replaced afterwards.
+    values, factors = (), ()
     for tap in tl.static_range(TAPS):
-        if tap == TAPS - 1:
-            value = own
-        else:
-            row = offs_token - (TAPS - 1 - tap)
-            earlier = position - (TAPS - 1 - tap)
-            exists = is_real & (earlier >= 0)
-            in_step = exists & (row >= first_row)
-            in_state = exists & (row < first_row)
+        row = offs_token - (TAPS - 1 - tap)
+        mask = mask_token & (row >= 0) & mask_channel
+        values += (tl.load(x + row * stride_x_token, mask=mask, other=0.0),)
+        factors += (tl.load(weight, mask=mask_channel, other=0.0),)
+        weight += stride_weight_tap
+    own = values[TAPS - 1]
+
+    # Most tiles of a prefill lie so deep in one request that they need no state.
+    last_token = tl.minimum(first_token + TOKENS, tokens) - 1
+    last_start = tl.load(query_start + last_token * stride_query_start)
+    if (last_start > first_token - (TAPS - 1)) | (tl.load(slots + last_token * stride_slots) < 0):
+        mended = ()
+        for tap in tl.static_range(TAPS - 1):
+            earlier = position.to(tl.int32) - (TAPS - 1 - tap)
+            in_step = offs_token - (TAPS - 1 - tap) >= first_row
+            in_state = is_real & (earlier >= 0) & ~in_step
             page = tl.load(table + earlier // PAGE * stride_table_page, mask=in_state, other=0)
             offs_state = page.to(tl.int64) * stride_state_page
             offs_state += (earlier % PAGE).to(tl.int64) * stride_state_slot
-            from_step = tl.load(x + row * stride_x_token, mask=in_step & mask_channel, other=0.0)
             from_state = tl.load(state + offs_state, mask=in_state & mask_channel, other=0.0)
-            value = tl.where(in_step, from_step, from_state)
-        factor = tl.load(
-            weight + tl.cast(tap, tl.int64) * stride_weight_tap, mask=mask_channel, other=0.0
-        )
-        total += value.to(tl.float32) * factor.to(tl.float32)
+            mended += (tl.where(in_step, values[tap], from_state),)
+        values = mended + (own,)  # noqa: RUF005 (Triton has no unpacking)
 
+    total = tl.full([TOKENS, CHANNELS], 0, tl.float32)
+    for tap in tl.static_range(TAPS):
+        total += values[tap].to(tl.float32) * factors[tap]
     total = tl.where(is_real, total, 0.0)  # a padding row's x may be NaN
     if SILU:
         total = total / (1 + tl.exp(-total))
     if RESIDUAL:
-        total += own.to(tl.float32)
+        total += own
     offs_slot = slot // PAGE * stride_state_page + slot % PAGE * stride_state_slot
     tl.store(state + offs_slot, own, mask=is_real & mask_channel)
     tl.store(

@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor
 
+from infercts.kernels import hopper
 from infercts.kernels.arguments import (
     FLOAT_TYPES,
     INDEX_TYPES,
@@ -18,7 +19,7 @@ from infercts.kernels.sconv.metadata_kernel import fill_metadata
 from infercts.protocol import SconvBatch, SconvStream
 
 _METADATA_TOKENS = 128
-_TILE_TOKENS, _TILE_CHANNELS = 8, 256
+_TILE_TOKENS, _TILE_CHANNELS = 8, 128
 
 
 def sconv_seq_metadata(
@@ -54,7 +55,7 @@ def sconv_seq_metadata(
         query_start_loc, *query_start_loc.stride(),
         seq_idx, *seq_idx.stride(), query_start, *query_start.stride(),
         int(num_reqs), power_of_two_above(int(num_reqs)) // 2, int(num_actual_tokens), int(padded),
-        TOKENS=_METADATA_TOKENS,
+        TOKENS=_METADATA_TOKENS, **hopper.launch_options(),
     )  # fmt: skip
 
 
@@ -68,7 +69,7 @@ def sconv(
     if tokens == 0:
         return
     tile_channels = min(_TILE_CHANNELS, power_of_two_above(channels))
-    convolve[ceil_div(tokens, _TILE_TOKENS), ceil_div(channels, tile_channels)](
+    convolve[(ceil_div(tokens, _TILE_TOKENS) * ceil_div(channels, tile_channels),)](
         x, *x.stride(), weight, *weight.stride(), state, *state.stride(), out, *out.stride(),
         batch.positions, *batch.positions.stride(),
         batch.slot_mapping, *batch.slot_mapping.stride(),
@@ -76,7 +77,7 @@ def sconv(
         batch.block_table, *batch.block_table.stride(), tokens, int(stream.offset),
         ALL_CHANNELS=channels, WIDTH=int(stream.width), PAGE=state.shape[2], TAPS=weight.shape[1],
         SILU=stream.activation is not None, RESIDUAL=bool(stream.residual),
-        TOKENS=_TILE_TOKENS, CHANNELS=tile_channels,
+        TOKENS=_TILE_TOKENS, CHANNELS=tile_channels, **hopper.launch_options(),
     )  # fmt: skip
 
 

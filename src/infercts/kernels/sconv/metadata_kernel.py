@@ -4,12 +4,15 @@
 import triton
 import triton.language as tl
 
+from infercts.kernels.hopper import follow_previous_kernel
+
 
 @triton.jit(do_not_specialize=["requests", "first_leap", "actual", "padded"])
 def fill_metadata(
     starts, stride_starts, seq_idx, stride_seq_idx, query_start, stride_query_start,
-    requests, first_leap, actual, padded, TOKENS: tl.constexpr,
+    requests, first_leap, actual, padded, TOKENS: tl.constexpr, HOPPER: tl.constexpr,
 ):  # fmt: skip
+    follow_previous_kernel(HOPPER)
     offs_token = tl.program_id(0) * TOKENS + tl.arange(0, TOKENS)
     is_real = offs_token < actual
     # Every leap that stays at or before the token is taken, which passes over empty requests.

@@ -1,0 +1,17 @@
+"""What Triton is building for."""
+
+import os
+from typing import Any
+
+import triton
+
+
+def active_target() -> Any:
+    """None under the interpreter."""
+    if os.environ.get("TRITON_INTERPRET") == "1":
+        return None
+    return triton.runtime.driver.active.get_current_target()
+
+
+def warp_size() -> int:
+    return int(getattr(active_target(), "warp_size", 32))

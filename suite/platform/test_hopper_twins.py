@@ -1,0 +1,56 @@
+"""What the builtin kernels do on Hopper alone gives the same bits as their portable twins."""
+
+from unittest.mock import patch
+
+import pytest
+import torch
+
+from infercts.harness.checks import assert_identical
+from infercts.harness.stage import Stage
+from infercts.protocol import Scope
+from infercts.results.records import Outcome
+from suite.attention import step as attention
+from suite.attention.case import AttentionCase
+from suite.attention.problem import Problem as AttentionProblem
+from suite.indexer import step as indexer
+from suite.indexer.case import IndexerCase
+from suite.indexer.problem import Problem as IndexerProblem
+
+pytestmark = [pytest.mark.platform, pytest.mark.silicon, pytest.mark.sm90]
+
+
+@pytest.fixture
+def builtin(rig, probes):
+    from infercts.backends import builtin
+    from infercts.kernels import hopper
+
+    if not hopper.is_active():
+        rig.skip(Outcome.NOT_APPLICABLE, "the card is no Hopper")
+    return builtin
+
+
+def assert_twins_agree(rig, name, make_step):
+    def result():
+        stage = Stage(frozenset(), rig.device, rig.seed)
+        step = make_step(stage)
+        plan = step.plan()
+        for _ in range(3):  # each launch begins while the last one runs
+            step.launch(plan)
+        return stage.read(name).contiguous().view(torch.uint8)
+
+    on_hopper = result()
+    with patch("infercts.kernels.hopper.is_active", lambda: False):
+        assert_identical(name, on_hopper, result())
+
+
+@pytest.mark.parametrize("pattern", ["noise", "wide", "extremes"])
+def test_fp4_unpacking(rig, builtin, pattern):
+    case = IndexerCase(requests=((4, 3000), (4, 70)), pattern=pattern, fp4_dot="unpacked")
+    problem = IndexerProblem(case.settled(rig, Scope()), rig.seed)
+    assert_twins_agree(rig, "logits 0", lambda on: indexer.Step(on, problem, builtin, rig.target))
+
+
+def test_overlapped_launches(rig, builtin):
+    case = AttentionCase(requests=((1, 9000), (1, 700)), pattern="noise").settled(Scope())
+    problem = AttentionProblem(case, rig.seed, None)
+    assert_twins_agree(rig, "out", lambda on: attention.Step(on, problem, builtin, rig.target))
