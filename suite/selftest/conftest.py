@@ -1,4 +1,5 @@
 import dataclasses
+import json
 import os
 import subprocess
 import sys
@@ -46,6 +47,16 @@ def shell(tmp_path, pytestconfig):
             timeout=600,
             check=False,
         )
+
+    return run
+
+
+@pytest.fixture
+def qualify(shell, tmp_path):
+    def run(*arguments, **variables):
+        finished = shell("infercts", "qualify", "--out", "out", *arguments, **variables)
+        assert (tmp_path / "out" / "result.json").exists(), finished.stdout
+        return finished, json.loads((tmp_path / "out" / "result.json").read_text())
 
     return run
 

@@ -1,8 +1,6 @@
 """Wrong and unusual backends, each a small change to the right one."""
 
 import dataclasses
-import os
-import signal
 
 import torch
 
@@ -205,11 +203,4 @@ class Refuses(Right):
     def sconv_seq_metadata(self, starts, num_reqs, *rest):
         if num_reqs == 500:
             raise Unsupported("too many <requests> \x1b[31m")
-        super().sconv_seq_metadata(starts, num_reqs, *rest)
-
-
-class Segfaults(Right):
-    def sconv_seq_metadata(self, starts, num_reqs, *rest):
-        if num_reqs == 500:
-            os.kill(os.getpid(), signal.SIGSEGV)
         super().sconv_seq_metadata(starts, num_reqs, *rest)

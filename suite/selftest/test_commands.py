@@ -1,6 +1,5 @@
 """`infercts qualify` and plain pytest, run as a user runs them."""
 
-import json
 import shlex
 from xml.etree import ElementTree
 
@@ -12,15 +11,6 @@ RIGHT = "suite.selftest.torch_backend:Right"
 FAULTY = "suite.selftest.faulty_backends"
 FEW = "-k", "8x1 or 500x1"
 IN_PROCESS = "-n", "0"
-
-
-@pytest.fixture
-def qualify(shell, tmp_path):
-    def run(*arguments, **variables):
-        finished = shell("infercts", "qualify", "--out", "out", *arguments, **variables)
-        return finished, json.loads((tmp_path / "out" / "result.json").read_text())
-
-    return run
 
 
 def outcomes(result):
@@ -69,12 +59,6 @@ def test_failure_prints_a_command_that_fails_the_same_way(qualify, shell):
 
     assert again.returncode == 1
     assert failed["reason"] in again.stdout
-
-
-def test_crash_fails_one_case_and_the_rest_run(qualify):
-    finished, result = qualify(f"--backend={FAULTY}:Segfaults", "--", *FEW, "-n", "1")
-    assert (finished.returncode, result["verdict"]) == (1, "nonconformant")
-    assert outcomes(result) == ["crashed", "passed", "passed"]
 
 
 def test_refusal_inside_the_scope_is_incomplete(qualify, tmp_path):

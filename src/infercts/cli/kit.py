@@ -1,13 +1,13 @@
 """Runs pytest on the suite, wherever it is installed, without writing anything there."""
 
 import os
-import signal
 import sys
 import tempfile
 from collections.abc import Sequence
 from pathlib import Path
 
 import infercts
+from infercts.harness import interrupts
 
 BAD_USAGE = 2
 _PACKAGE = Path(infercts.__file__).parent
@@ -18,8 +18,7 @@ KIT = _PACKAGE / "_kit" if (_PACKAGE / "_kit").is_dir() else _PACKAGE.parents[1]
 def run_suite(arguments: Sequence[str]) -> int:
     sys.dont_write_bytecode = True
     os.environ["PYTHONDONTWRITEBYTECODE"] = "1"
-    # Like Ctrl-C, so that a cancelled CI job still gets its result.
-    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    interrupts.hold()  # so that even a job that is cancelled at once gets its result
     import pytest
 
     location = ["-c", str(KIT / "pyproject.toml"), f"--rootdir={KIT}", str(KIT / "suite")]

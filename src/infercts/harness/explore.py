@@ -27,6 +27,7 @@ def explore(
         except msgspec.DecodeError as problem:
             rig.skip(Outcome.NOT_RUN, f"--example is no {kind.__name__}: {problem}")
         rig.rerun_options = [_example_option(case)]
+        _announce(rig, case)
         check(case)
         return
 
@@ -41,6 +42,7 @@ def explore(
         case = draw(lambda options: data.draw(strategies.sampled_from(options)))
         if case not in failures and time.monotonic() < deadline:
             try:
+                _announce(rig, case)
                 check(case)
             except CaseFailure as failure:
                 failures[case] = failure
@@ -58,8 +60,15 @@ def explore(
     for case in smallest:
         rig.rerun_options = [_example_option(case)]
         if not rig.run.machine.is_broken():
+            _announce(rig, case)
             check(case)  # again, for the diagnosis
         raise failures[case]
+
+
+def _announce(rig: Rig, case: Any) -> None:
+    """So that a crash or a hang names this input. Each input has a case's time."""
+    rig.run.watchdog.tell(example=msgspec.json.encode(case).decode())
+    rig.run.watchdog.watch_afresh()
 
 
 def _example_option(case: Any) -> str:

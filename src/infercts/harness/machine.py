@@ -24,6 +24,7 @@ _MOST_WORKERS, _MOST_THREADS = 16, 8
 class Machine:
     card: Card | None  # None where cases run on the CPU
     unusable_driver: str | None = None  # the vendor of a driver whose GPU torch does not see
+    fault: str | None = None  # the error that a GPU gave when it was asked what it is
 
     @property
     def device(self) -> torch.device:
@@ -50,8 +51,20 @@ class Machine:
         most = min(cores(), _MOST_WORKERS)
         if self.card is None:
             return most
-        free_bytes, _ = torch.cuda.mem_get_info()
+        try:
+            free_bytes, _ = torch.cuda.mem_get_info()
+        except RuntimeError:  # the worker's probe will say what is wrong
+            return 1
         return max(1, min(most, free_bytes // _WORKER_DEVICE_BYTES))
+
+    def probe(self) -> str | None:
+        """Why the card cannot do even the simplest work."""
+        try:
+            if self.card and (total := int(torch.ones(64, device=self.device).sum())) != 64:
+                return f"it sums 64 ones to {total}"
+        except RuntimeError as problem:
+            return _first_line(problem)
+        return self.fault
 
     def is_broken(self) -> bool:
         """After a fault on the device, every later call in this process fails too."""
@@ -87,6 +100,10 @@ class Machine:
         )
 
 
+def _first_line(problem: Exception) -> str:
+    return str(problem).strip().partition("\n")[0] or type(problem).__name__
+
+
 def cores() -> int:
     if hasattr(os, "sched_getaffinity"):
         return len(os.sched_getaffinity(0))
@@ -103,10 +120,14 @@ def this_machine() -> Machine:
     # With a thread on every core, one busy core slows each small operation a hundredfold.
     torch.set_num_threads(max(1, min(cores() // 2, _MOST_THREADS, torch.get_num_threads())))
     on_purpose = os.environ.get("TRITON_INTERPRET", "").lower() in ("1", "true", "on", "yes", "y")
-    if on_purpose:
-        os.environ["TRITON_INTERPRET"] = "1"
-    elif card := detect_card():
-        return Machine(card)
+    fault = None
+    try:
+        if on_purpose:
+            os.environ["TRITON_INTERPRET"] = "1"
+        elif card := detect_card():
+            return Machine(card)
+    except RuntimeError as problem:
+        fault = _first_line(problem)
     if has_triton():
         interpreter.install()
-    return Machine(None, None if on_purpose else installed_driver())
+    return Machine(None, None if on_purpose else installed_driver(), fault)

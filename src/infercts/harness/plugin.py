@@ -3,6 +3,7 @@
 These hooks run in every process. `recorder` gathers the reports, in the controller alone.
 """
 
+import sys
 from collections.abc import Generator
 from pathlib import Path
 from typing import Any
@@ -15,10 +16,13 @@ from hypothesis.errors import InvalidArgument
 
 from infercts.backends import DEFAULT_BACKEND
 from infercts.errors import InputError
+from infercts.harness.containment import Containment
 from infercts.harness.machine import cores, this_machine
-from infercts.harness.recorder import MUST_PASS, Recorder
+from infercts.harness.recorder import Recorder
 from infercts.harness.rig import CaseFailure, Rig
-from infercts.harness.run import RUN, Run
+from infercts.harness.run import MUST_PASS, RUN, Run
+from infercts.harness.supervisor import Supervisor
+from infercts.harness.watchdog import BUILD_TIMEOUT, CASE_TIMEOUT
 from infercts.results.records import Evidence
 
 _MARKERS = {
@@ -51,6 +55,18 @@ def pytest_addoption(parser: pytest.Parser) -> None:
     )
     add("--case", action="append", default=[], metavar="ID", help="run only this case")
     add("--example", metavar="JSON", help="give a property only this input, as a failure printed")
+    add(
+        CASE_TIMEOUT,
+        type=float,
+        metavar="SECONDS",
+        help="a case that takes longer has hung (default: 300 on a GPU, 1800 on the CPU)",
+    )
+    add(
+        BUILD_TIMEOUT,
+        type=float,
+        metavar="SECONDS",
+        help="the same for each build, and an operation's first call (default: 5 times that)",
+    )
     add(
         "--allocator-logs",
         action="append",
@@ -94,10 +110,17 @@ def pytest_configure(config: pytest.Config) -> None:
         config.addinivalue_line("markers", f"{name}: {' '.join(meaning.split())}")
     if worker := getattr(config, "workerinput", None):
         torch.set_num_threads(max(1, cores() // worker["workercount"]))
-    else:
-        # A bad -m or -k is refused here. In an xdist worker it would be an internal error.
-        config.pluginmanager.get_plugin("mark").pytest_collection_modifyitems([], config)  # type: ignore[union-attr]
-        config.pluginmanager.register(Recorder(config), "infercts-recorder")
+        config.pluginmanager.register(Containment(run))
+        return
+    # A bad -m or -k is refused here. In an xdist worker it would be an internal error.
+    config.pluginmanager.get_plugin("mark").pytest_collection_modifyitems([], config)  # type: ignore[union-attr]
+    config.pluginmanager.register(recorder := Recorder(config), "infercts-recorder")
+    if getattr(config.option, "dist", "no") == "no" or not config.option.tx:
+        config.pluginmanager.register(Containment(run))
+        return
+    config.pluginmanager.register(Supervisor(run, recorder.complain))
+    if config.option.maxworkerrestart is None:  # xdist would drop the rest after a few crashes
+        config.option.maxworkerrestart = sys.maxsize
 
 
 @pytest.hookimpl(tryfirst=True)
@@ -115,7 +138,6 @@ def pytest_collection_modifyitems(config: pytest.Config, items: list[pytest.Item
         if lists := [name for name in run.claimed if name in own or not own]:
             must_pass[item.nodeid] = lists
     config.stash[MUST_PASS] = must_pass
-    getattr(config, "workeroutput", {})["must_pass"] = must_pass
 
     def is_wanted(item: pytest.Item) -> bool:
         named = not config.option.case or item.nodeid in config.option.case

@@ -4,22 +4,20 @@ import time
 from collections import defaultdict
 from collections.abc import Generator
 from datetime import datetime, timezone
-from typing import Any
 
 import msgspec
 import pytest
 
-from infercts.harness import summary
+from infercts.harness import interrupts, summary
 from infercts.harness.diagnosis import names
 from infercts.harness.provenance import suite_identity
-from infercts.harness.run import RUN
+from infercts.harness.run import MUST_PASS, RUN
 from infercts.results.files import write_result
 from infercts.results.records import Case, Claim, Evidence, Outcome, Result, Verdict
 from infercts.results.verdict import EXIT_CODES, judged
 from infercts.targets import PORTABLE
 from infercts.targets.detect import how_to_add
 
-MUST_PASS = pytest.StashKey[dict[str, list[str]]]()  # case id to the claimed targets that need it
 # Where a case reports more than once (phases, several workers), the worst stands.
 _WORST_FIRST = [Outcome.CRASHED, Outcome.FAILED, Outcome.UNSUPPORTED, Outcome.SKIPPED]
 
@@ -35,6 +33,10 @@ class Recorder:
         self._cases: dict[str, Case] = {}
         self._kernels: defaultdict[str, set[str]] = defaultdict(set)
 
+    def complain(self, problem: str) -> None:
+        if problem not in self._problems:
+            self._problems.append(problem)
+
     def _say(self, lines: list[str]) -> None:
         if terminal := self._config.pluginmanager.get_plugin("terminalreporter"):
             for line in lines:
@@ -42,6 +44,7 @@ class Recorder:
 
     @pytest.hookimpl(wrapper=True, tryfirst=True)
     def pytest_sessionstart(self) -> Generator[None]:
+        interrupts.hold()  # pytest finishes no session that has not fully started
         # Not pytest_report_header, which -q hides.
         self._say(summary.opening(self._stack) + self._notices())
         return (yield)
@@ -56,6 +59,7 @@ class Recorder:
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_collection(self) -> bool | None:
+        interrupts.allow()
         return True if self._obstacle else None
 
     @pytest.hookimpl(tryfirst=True)
@@ -69,15 +73,9 @@ class Recorder:
     def pytest_xdist_node_collection_finished(self, ids: list[str]) -> None:
         self._selected.update(ids)
 
-    @pytest.hookimpl(optionalhook=True)
-    def pytest_testnodedown(self, node: Any) -> None:
-        if (must_pass := getattr(node, "workeroutput", {}).get("must_pass")) is not None:
-            self._config.stash[MUST_PASS] = must_pass
-
     def pytest_collectreport(self, report: pytest.CollectReport) -> None:
-        problem = f"{report.nodeid} could not be collected"
-        if not report.passed and problem not in self._problems:
-            self._problems.append(problem)
+        if not report.passed:
+            self.complain(f"{report.nodeid} could not be collected")
 
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
         if report.passed and report.when != "call":
@@ -88,9 +86,10 @@ class Recorder:
     def _case(self, report: pytest.TestReport) -> Case:
         facts = dict(getattr(report, "infercts", {}))
         skipped_as = facts.pop("skipped_as", Outcome.SKIPPED)
+        crashed = facts.pop("crashed", False)
         if (operation := facts.get("operation")) and not report.skipped:
             named = self._run.backend.entry_points.get(operation, ())
-            self._kernels[operation].update(facts["kernels"], named)
+            self._kernels[operation].update(facts.get("kernels", ()), named)
         outcome, reason = Outcome.PASSED, None
         if report.skipped:
             outcome, facts = skipped_as, {"operation": facts.get("operation")}
@@ -98,33 +97,42 @@ class Recorder:
                 report.longrepr[2] if isinstance(report.longrepr, tuple) else "expected to fail"
             )
             reason = reason.removeprefix("Skipped: ")
-        elif report.failed and facts:
-            outcome, reason = Outcome.FAILED, report.longreprtext
-        elif report.failed:  # xdist's own report, for a worker that died
-            outcome, facts = Outcome.CRASHED, {"rerun": self._run.rerun_command(report.nodeid)}
-            report.longrepr = reason = f"{report.longreprtext}\nRerun: {facts['rerun']}"
+        elif report.failed:
+            outcome, reason = Outcome.CRASHED if crashed else Outcome.FAILED, report.longreprtext
         fields = {"id": report.nodeid, "outcome": outcome, "reason": reason, **facts}
         return msgspec.convert({**fields, "seconds": round(report.duration, 3)}, Case)
 
     @pytest.hookimpl(wrapper=True, tryfirst=True)
     def pytest_sessionfinish(self, session: pytest.Session, exitstatus: int) -> Generator[None]:
-        yield  # pytest's own summary first, so that the verdict is the last thing said
-        if exitstatus == pytest.ExitCode.USAGE_ERROR:
-            return
+        interrupts.ignore()
+        # Saved before the workers are waited for, since a cancelled job is soon killed.
+        lines, status = self._conclude(session, exitstatus)
+        try:
+            yield  # pytest's own summary first, so that the verdict is the last thing said
+            self._say(lines)
+            session.exitstatus = status
+        finally:
+            interrupts.restore()
+
+    def _conclude(self, session: pytest.Session, status: int) -> tuple[list[str], int]:
+        """Writes the result. Returns the closing lines and the exit status."""
+        if status == pytest.ExitCode.USAGE_ERROR:
+            return [], status
+        if status == pytest.ExitCode.INTERRUPTED:
+            self.complain(str(session.shouldstop or "the run was interrupted"))
+        elif status == pytest.ExitCode.INTERNAL_ERROR:
+            self.complain("pytest had an internal error")
         if (unknown := set(self._config.option.case) - self._selected) and not self._problems:
-            self._say([f"ERROR: no case is named {unknown.pop()} in this selection"])
-            session.exitstatus = pytest.ExitCode.USAGE_ERROR
-            return
-        if exitstatus == pytest.ExitCode.INTERRUPTED:
-            self._problems.append("the run was interrupted")
-        elif exitstatus == pytest.ExitCode.INTERNAL_ERROR:
-            self._problems.append("pytest had an internal error")
+            error = f"ERROR: no case is named {unknown.pop()} in this selection"
+            return [error], pytest.ExitCode.USAGE_ERROR
         result = judged(self._gather())
-        self._say(summary.closing(result))
-        if result.claims or self._obstacle:
-            session.exitstatus = EXIT_CODES[result.verdict]
+        lines = summary.closing(result)
         if folder := self._config.option.result_dir:
-            self._say([f"Wrote {path}" for path in write_result(result, folder)])
+            lines += [f"Wrote {path}" for path in write_result(result, folder)]
+        if result.claims or self._obstacle:
+            return lines, EXIT_CODES[result.verdict]
+        # pytest itself exits 0 where workers were lost and no case failed.
+        return lines, status or (pytest.ExitCode.INTERRUPTED if self._problems else status)
 
     def _gather(self) -> Result:
         run = self._run

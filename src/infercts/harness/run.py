@@ -12,10 +12,15 @@ from infercts.backends import DEFAULT_BACKEND, Backend, load_backend
 from infercts.errors import InputError, unknown
 from infercts.harness.diagnosis import Conditions, names
 from infercts.harness.machine import Machine, this_machine
+from infercts.harness.watchdog import BUILD_TIMEOUT, CASE_TIMEOUT, Watchdog
 from infercts.protocol import Condition
 from infercts.targets import PORTABLE, Target, all_targets, target_named
 
 REHEARSED_BY_DEFAULT = ("sm120", "cdna4")
+MUST_PASS = pytest.StashKey[dict[str, list[str]]]()  # case id to the claimed targets that need it
+_CASE_SECONDS_ON_GPU, _CASE_SECONDS_ON_CPU = 300, 1800
+_BUILD_TO_CASE = 5
+_MOST_SECONDS = 10**7
 
 
 @dataclass
@@ -32,6 +37,7 @@ class Run:
     seed: int
     without: Conditions
     example: str | None
+    watchdog: Watchdog
     # What this process has learnt from its cases so far.
     triton_operations: set[str] = field(default_factory=set)
     last_diagnosis: Conditions = frozenset()
@@ -66,6 +72,7 @@ class Run:
             seed=option.seed,
             without=_conditions(option.without),
             example=_json_text(option.example),
+            watchdog=_watchdog(option.case_timeout, option.build_timeout, machine),
         )
 
     @property
@@ -80,6 +87,8 @@ class Run:
     def obstacle(self) -> str | None:
         """Why no case should run at all."""
         card = self.machine.card
+        if self.machine.fault:
+            return f"the card does not work: {self.machine.fault}"
         if self.machine.unusable_driver and (self.claimed or self.require_device):
             return self.driver_warning()
         if not self.require_device:
@@ -102,6 +111,9 @@ class Run:
         options = [f"--without={name}" for name in names(self.without)] + list(extra)
         common = [f"--backend={self.backend.name}"] if self.backend.name != DEFAULT_BACKEND else []
         common += [f"--seed={self.seed}"] if self.seed else []
+        given = self.config.option.case_timeout, self.config.option.build_timeout
+        limits = zip((CASE_TIMEOUT, BUILD_TIMEOUT), given, strict=True)
+        options += [f"{limit}={seconds:g}" for limit, seconds in limits if seconds]
         if not self.qualifying:
             path, _, name = case_id.partition("::")
             here = self.config.invocation_params.dir
@@ -140,6 +152,14 @@ def _conditions(lists: list[str]) -> Conditions:
         if word not in known:
             raise InputError(unknown("serving condition", word, known))
     return frozenset(known[word] for word in words)
+
+
+def _watchdog(case: float | None, build: float | None, machine: Machine) -> Watchdog:
+    for limit, seconds in (CASE_TIMEOUT, case), (BUILD_TIMEOUT, build):
+        if seconds is not None and not 0 < seconds <= _MOST_SECONDS:
+            raise InputError(f"{limit} must be above 0 and at most {_MOST_SECONDS} seconds")
+    case = case or (_CASE_SECONDS_ON_GPU if machine.card else _CASE_SECONDS_ON_CPU)
+    return Watchdog(case, build or case * _BUILD_TO_CASE)
 
 
 def _json_text(example: str | None) -> str | None:

@@ -1,0 +1,147 @@
+"""Replaces workers that die, says why they died, and gives up on a card that is dead."""
+
+import tempfile
+import threading
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import execnet
+import pytest
+
+from infercts.harness.run import MUST_PASS, Run
+from infercts.harness.scheduling import Scheduler
+from infercts.harness.watchdog import BUILD_TIMEOUT, CASE_TIMEOUT
+from infercts.harness.workers import Doing, Slot
+
+_STARTS_TRIED = 2  # one may fail only because other workers fill the card
+_LEAST_START_SECONDS = 120
+_GRACE_SECONDS = 3, 30  # the least and the most, for a worker to end itself after a hang
+
+
+class Supervisor:
+    def __init__(self, run: Run, complain: Callable[[str], None]) -> None:
+        self._run, self._config, self._complain = run, run.config, complain
+        self._slots: list[Slot] = []
+        self._scheduler = Scheduler(self._slots, lambda _: "", complain)
+        self._scratch = tempfile.TemporaryDirectory(prefix="infercts-")
+        self._hung_at_first: set[str] = set()
+        self._over = threading.Event()
+        self._replacing: Slot | None = None
+
+    @property
+    def _session(self) -> Any:
+        return self._config.pluginmanager.get_plugin("dsession")
+
+    def _slot(self, node: Any) -> Slot:
+        return next(slot for slot in self._slots if slot.node is node)
+
+    @pytest.hookimpl(tryfirst=True)
+    def pytest_xdist_make_scheduler(self) -> Scheduler:
+        # xdist has no hook for deciding whether a worker is replaced.
+        clone = self._session._clone_node
+        self._session._clone_node = lambda node: self._replace(self._slot(node), clone)
+        threading.Thread(target=self._abandon_the_unresponsive, daemon=True).start()
+        return self._scheduler
+
+    def pytest_configure_node(self, node: Any) -> None:
+        spec, slot = node.gateway.spec, self._replacing
+        # Importing a backend may build it, but only the first time.
+        limit = CASE_TIMEOUT if slot else BUILD_TIMEOUT
+        doing = Doing(limit, max(self._run.watchdog.limits[limit], _LEAST_START_SECONDS))
+        if slot is None:
+            local = bool(spec.popen and not spec.via)
+            slot = Slot(spec, doing, Path(self._scratch.name, spec.id) if local else None)
+            slot.had_card = local and self._run.machine.card is not None
+            self._slots.append(slot)
+        slot.node, slot.doing = node, doing
+        if slot.last_words:
+            slot.last_words.write_text("")
+        channel = node.gateway.newchannel()
+        channel.setcallback(doing.hear)
+        node.workerinput["infercts"] = {
+            "channel": channel,
+            "last_words": slot.last_words and str(slot.last_words),
+            "had_card": slot.had_card,
+            "hung_at_first": sorted(self._hung_at_first),
+        }
+
+    def pytest_xdist_node_collection_finished(self, node: Any) -> None:
+        slot = self._slot(node)
+        if slot.doing.must_pass is not None:
+            self._config.stash[MUST_PASS] = slot.doing.must_pass
+        slot.had_card = bool(slot.doing.stack and slot.doing.stack["device"])
+
+    def pytest_testnodedown(self, node: Any, error: object) -> None:
+        if error is None:
+            # Ctrl-C in one worker alone is reported twice: as finished, then as an error.
+            if node.workeroutput["exitstatus"] != pytest.ExitCode.INTERRUPTED:
+                self._slot(node).node = None
+        elif not (doing := self._slot(node).doing).worked and not doing.fault:
+            heading, _ = self._slot(node).read_last_words()
+            doing.fault = heading or str(error).strip().splitlines()[-1]
+
+    def pytest_handlecrashitem(self, report: Any) -> None:
+        slot = self._slot(report.node)
+        doing, (heading, frames) = slot.doing, slot.read_last_words()
+        # With no last words, only the time tells a hang from a crash.
+        hung = heading.startswith("Timeout") if heading else doing.share_of_limit_used() > 0.9
+        if hung and doing.limit:
+            seconds = self._run.watchdog.limits[doing.limit]
+            what = f"It hung: it was still running after {doing.limit}={seconds:g} seconds."
+            if doing.limit == BUILD_TIMEOUT and doing.operation:
+                self._hung_at_first.add(doing.operation)
+        else:
+            cause = heading.removeprefix("Fatal Python error: ") or "it exited or was killed"
+            what = f"Its worker crashed: {cause}."
+        example = [f"--example={doing.example}"] if doing.example else []
+        rerun = self._run.rerun_command(report.nodeid, *example)
+        report.longrepr = "\n".join([report.nodeid, what, *frames, f"Rerun: {rerun}"])
+        report.infercts = {"crashed": True, "operation": doing.operation, "rerun": rerun}
+
+    def _replace(self, slot: Slot, clone: Callable[[Any], Any]) -> None:
+        node, fault, slot.node = slot.node, slot.doing.fault, None
+        slot.failed_starts = 0 if slot.doing.worked else slot.failed_starts + 1
+        if self._session.shouldstop or not self._scheduler.has_work_for(slot):
+            return
+        if slot.failed_starts < _STARTS_TRIED:
+            self._replacing = slot
+            try:
+                clone(node)
+                return
+            except (OSError, EOFError, execnet.HostNotFound) as problem:
+                slot.node, fault = None, f"its host cannot be reached ({type(problem).__name__})"
+        if not any(other.node for other in self._slots if other.place == slot.place):
+            self._complain(f"the run ended early, since no worker can start: {fault}")
+        self._scheduler.schedule()
+
+    def _abandon_the_unresponsive(self) -> None:
+        """A process that is stopped, or stuck in a driver, cannot even end itself."""
+        least, most = _GRACE_SECONDS
+        while not self._over.wait(0.5):
+            for slot in self._slots:
+                node, seconds = slot.node, slot.doing.seconds
+                if node is None or node._down or not seconds:
+                    continue
+                grace = min(max(seconds / 10, least), most)
+                if slot.doing.share_of_limit_used() > 1 + grace / seconds:
+                    node._down = True
+                    _kill(node)
+                    node.notify_inproc("errordown", node=node, error="it does not answer")
+
+    @pytest.hookimpl(tryfirst=True)
+    def pytest_sessionfinish(self) -> None:
+        self._over.set()
+        for slot in self._slots:
+            if slot.node is not None:  # the run was cut short, and xdist would wait for it
+                slot.node._down = True
+                _kill(slot.node)
+
+    def pytest_unconfigure(self) -> None:
+        self._scratch.cleanup()
+
+
+def _kill(node: Any) -> None:
+    with suppress(OSError):
+        node.gateway._io.kill()
