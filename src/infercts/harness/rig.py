@@ -100,7 +100,7 @@ class Rig:
 
         try:
             skip_if_interpreted()
-            with watching_launches(notice_launch):
+            with watching_launches(notice_launch), self.run.watchdog.calling(operation):
                 share = self._attempt(attempt, conditions)
         except _TooLarge:
             if smaller is None:
