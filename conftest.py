@@ -16,4 +16,6 @@ settings.register_profile(
     suppress_health_check=list(HealthCheck),
 )
 settings.register_profile("thorough", settings.get_profile("infercts"), max_examples=500)
+# The plugin gives this one a fresh seed, and a time budget in place of a number of examples.
+settings.register_profile("nightly", settings.get_profile("infercts"))
 settings.load_profile("infercts")

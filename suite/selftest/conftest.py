@@ -7,6 +7,7 @@ import sys
 import pytest
 
 from infercts.backends import load_backend
+from infercts.cli import start
 from infercts.protocol import Condition
 from infercts.targets.detect import installed_driver
 
@@ -57,6 +58,20 @@ def qualify(shell, tmp_path):
         finished = shell("infercts", "qualify", "--out", "out", *arguments, **variables)
         assert (tmp_path / "out" / "result.json").exists(), finished.stdout
         return finished, json.loads((tmp_path / "out" / "result.json").read_text())
+
+    return run
+
+
+@pytest.fixture
+def command(monkeypatch, capsys, tmp_path):
+    """Runs, in this process, a command that needs no pytest. Gives its status and output."""
+
+    def run(*arguments):
+        monkeypatch.chdir(tmp_path)
+        monkeypatch.setattr(sys, "argv", ["infercts", *map(str, arguments)])
+        with pytest.raises(SystemExit) as ended:
+            start.main()
+        return ended.value.code, "".join(capsys.readouterr())
 
     return run
 

@@ -47,10 +47,18 @@ def test_absent_card_is_incomplete_and_the_earlier_result_is_kept(qualify, tmp_p
     assert (tmp_path / "out" / "earlier-1" / "result.json").read_text() == "precious"
 
 
-def test_failure_prints_a_command_that_fails_the_same_way(qualify, shell):
+def test_nightly_failure_is_saved_and_its_command_fails_the_same_way(
+    qualify, shell, command, tmp_path
+):
     options = f"--backend={FAULTY}:LeavesPadding", "--seed=7", "--target=cdna3", "--rehearse"
-    finished, result = qualify(*options, "--", "-k", "test_any_batch", *IN_PROCESS)
+    nightly = "--hypothesis-profile=nightly", "-k", "test_any_batch"
+    finished, result = qualify(*options, "--", *nightly, *IN_PROCESS)
     assert (finished.returncode, result["verdict"]) == (1, "nonconformant")
+    assert f"seed: 7, --hypothesis-seed={result['stack']['search_seed']}" in finished.stdout
+    (saved,) = (tmp_path / "out" / "failures").iterdir()
+    assert saved.read_text().endswith("input:\n  lengths: [1]\n  padding: 1\n")
+    status, said = command("verify", "out")
+    assert (status, said.splitlines()[-1]) == (0, "Intact. Verdict: nonconformant")
     (failed,) = (case for case in result["cases"] if case["outcome"] == "failed")
     assert "MetadataCase(lengths=(1,), padding=1)" in failed["reason"]  # shrunk
     assert failed["reason"] in finished.stdout

@@ -45,7 +45,7 @@ def test_each_kind_of_death_fails_its_own_case(qualify_metadata):
         assert cause in cases[name].get("reason", "")
     for name in "8x1", "ragged":
         assert "harmful_backends.py" in cases[name]["reason"]
-        assert cases[name]["reason"] in finished.stdout
+        assert expected[name][1] in finished.stdout
         assert "--case-timeout=4" in cases[name]["rerun"]
 
 

@@ -1,50 +1,20 @@
 """Every way to a verdict, on results made by hand, and the results that are stored."""
 
-import json
-from datetime import datetime, timezone
-
-import msgspec
 import pytest
 
 from infercts import Scope
-from infercts.results.records import (
-    Case,
-    Claim,
-    Device,
-    Evidence,
-    Outcome,
-    Result,
-    Stack,
-    Suite,
-    Verdict,
-)
+from infercts.results.reading import read_result
+from infercts.results.records import Claim, Evidence
 from infercts.results.verdict import judged
 from suite.naming import named
+from suite.selftest.made_up import case, result, stack
 
 pytestmark = pytest.mark.selftest
 
 
-def case(outcome="passed", **fields):
-    ran = {"operation": "sconv", "evidence": Evidence.SILICON, "arch": "sm_90", "targets": ["sm90"]}
-    return Case(id="a", outcome=Outcome(outcome), **ran | fields)
-
-
 def verdict(*cases, device="sm_90", claims=(("sm90", "sm_90"),), **fields):
-    card = device and Device(
-        name="card", arch=device, compute_units=1, memory_bytes=1, driver="1", runtime="1"
-    )
-    whole = {"scopes": {"sconv": Scope()}, "conditions_off": [], "whole_suite": True}
-    result = Result(
-        verdict=Verdict.CONFORMANT,
-        claims=[Claim(target=name, arch=arch) for name, arch in claims],
-        suite=Suite(version="0", commit=None),
-        started=datetime.now(timezone.utc),
-        seconds=0,
-        stack=Stack(device=card, torch="2", triton="3", python="3", backend="b", seed=0),
-        cases=list(cases),
-        **whole | {"problems": []} | fields,
-    )
-    return judged(result).verdict.value
+    claims = [Claim(target=name, arch=arch) for name, arch in claims]
+    return result(*cases, stack=stack(device), claims=claims, **fields).verdict.value
 
 
 @pytest.mark.parametrize(
@@ -57,6 +27,7 @@ def verdict(*cases, device="sm_90", claims=(("sm90", "sm_90"),), **fields):
         ("deselected", "incomplete", "rehearsal"),
         ("unsupported", "incomplete", "incomplete"),
         ("not-run", "incomplete", "incomplete"),
+        ("missing", "incomplete", "incomplete"),
         ("failed", "nonconformant", "nonconformant"),
         ("crashed", "nonconformant", "nonconformant"),
     ],
@@ -112,9 +83,8 @@ def test_worst_claim_stands():
     assert verdict(*cases) == "conformant"
 
 
-def test_stored_results_open_whole_and_keep_their_verdicts(pytestconfig):
+def test_stored_results_open_and_keep_their_verdicts(pytestconfig):
     paths = list((pytestconfig.rootpath / "measurements").glob("**/result.json"))
     assert paths
-    for path in paths:
-        result = msgspec.json.decode(path.read_bytes(), type=Result)
-        assert json.loads(msgspec.json.encode(judged(result))) == json.loads(path.read_text())
+    for stored in map(read_result, paths):
+        assert judged(stored) == stored

@@ -4,15 +4,11 @@ import os
 import sys
 import tempfile
 from collections.abc import Sequence
-from pathlib import Path
 
-import infercts
 from infercts.harness import interrupts
+from infercts.harness.provenance import KIT
 
 BAD_USAGE = 2
-_PACKAGE = Path(infercts.__file__).parent
-# A wheel carries the suite inside the package; a checkout has it beside src/.
-KIT = _PACKAGE / "_kit" if (_PACKAGE / "_kit").is_dir() else _PACKAGE.parents[1]
 
 
 def run_suite(arguments: Sequence[str]) -> int:

@@ -30,9 +30,8 @@ def qualify(
         str, typer.Option(help="The kernels under test: a name, or module[:attribute].")
     ] = DEFAULT_BACKEND,
     seed: Annotated[int, typer.Option(help="Seeds every case's inputs.")] = 0,
-    out: Annotated[Path, typer.Option(help="The folder for result.json and junit.xml.")] = Path(
-        "infercts-results"
-    ),
+    out: Annotated[Path, typer.Option(help="The result's folder.")] = Path("infercts-results"),
+    waivers: Annotated[Path | None, typer.Option(help="A YAML file of known failures.")] = None,
 ) -> None:
     """Run a target's must-pass cases, and give a verdict.
 
@@ -42,6 +41,7 @@ def qualify(
     if target and not rehearse:
         options.append("--require-device")
     options += [f"--backend={backend}", f"--seed={seed}", f"--result-dir={out.absolute()}"]
+    options += [f"--waivers={waivers}"] if waivers else []
     # Workers even on one core, so that a segfault fails one case and not the run.
     options += ["-p", "xdist", "-n", "auto", "-q"]
     shelf = prepare_folder(out)

@@ -9,7 +9,7 @@ import pytest
 
 from infercts.harness.machine import has_triton
 from infercts.harness.rig import CaseFailure
-from infercts.harness.run import MUST_PASS, Run
+from infercts.harness.run import MUST_PASS, Run, orders_of
 from infercts.harness.watchdog import BUILD_TIMEOUT, CASE_TIMEOUT
 
 _LEFT_BROKEN = "The case left the device in an error state."
@@ -18,7 +18,7 @@ _LEFT_BROKEN = "The case left the device in an error state."
 class Containment:
     def __init__(self, run: Run) -> None:
         self._run, self._watchdog = run, run.watchdog
-        self._orders: dict[str, Any] = getattr(run.config, "workerinput", {}).get("infercts", {})
+        self._orders = orders_of(run.config)
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_sessionstart(self) -> None:
@@ -36,7 +36,7 @@ class Containment:
             fault = fault or "torch no longer sees it"
         if fault:
             self._leave(fault=f"the card does not work: {fault}")
-        self._watchdog.tell(stack=msgspec.to_builtins(run.machine.stack(run.backend, run.seed)))
+        self._watchdog.tell(stack=msgspec.to_builtins(run.stack()))
 
     def _leave(self, **news: Any) -> None:
         self._watchdog.tell(**news)

@@ -6,11 +6,14 @@ import os
 import platform
 from dataclasses import dataclass
 
+import hypothesis
 import msgspec
 import torch
 
 from infercts.backends import Backend
 from infercts.harness import interpreter
+from infercts.harness.provenance import backend_digest
+from infercts.results.privacy import switch_value
 from infercts.results.records import Device, Stack
 from infercts.targets import Target
 from infercts.targets.detect import Card, detect_card, driver_version, installed_driver
@@ -75,7 +78,7 @@ class Machine:
             return True
         return False
 
-    def stack(self, backend: Backend, seed: int) -> Stack:
+    def stack(self, backend: Backend, seed: int, search_seed: int | None) -> Stack:
         device = None
         if self.card:
             own = self.card.target
@@ -87,6 +90,8 @@ class Machine:
                 memory_bytes=self.card.memory_bytes,
                 driver=driver_version(self.card),
                 runtime=f"{'ROCm' if own.is_amd else 'CUDA'} {runtime}",
+                id=self.card.id,
+                pci=self.card.pci,
             )
         return Stack(
             device=device,
@@ -95,8 +100,11 @@ class Machine:
             python=platform.python_version(),
             backend=backend.name,
             backend_version=backend.version,
-            switches={name: os.environ.get(name) for name in backend.switches},
+            backend_digest=backend_digest(backend.implementation),
+            switches={name: switch_value(name, os.environ.get(name)) for name in backend.switches},
             seed=seed,
+            search_seed=search_seed,
+            hypothesis=hypothesis.__version__,
         )
 
 

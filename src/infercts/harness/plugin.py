@@ -5,7 +5,6 @@ These hooks run in every process. `recorder` gathers the reports, in the control
 
 import sys
 from collections.abc import Generator
-from pathlib import Path
 from typing import Any
 
 import hypothesis
@@ -14,69 +13,22 @@ import pytest
 import torch
 from hypothesis.errors import InvalidArgument
 
-from infercts.backends import DEFAULT_BACKEND
 from infercts.errors import InputError
+from infercts.harness import pinning
 from infercts.harness.containment import Containment
 from infercts.harness.machine import cores, this_machine
+from infercts.harness.options import MARKERS, add_options
 from infercts.harness.recorder import Recorder
 from infercts.harness.rig import CaseFailure, Rig
 from infercts.harness.run import MUST_PASS, RUN, Run
 from infercts.harness.supervisor import Supervisor
-from infercts.harness.watchdog import BUILD_TIMEOUT, CASE_TIMEOUT
 from infercts.results.records import Evidence
 
-_MARKERS = {
-    "attention": "paged attention",
-    "sconv": "short convolution",
-    "indexer": "the MXFP4 sparse indexer",
-    "memory": "llama.cpp's memory use",
-    "platform": "what kernels take for granted about a card",
-    "silicon": "needs a GPU",
-    "compile": "builds kernels for a target without running them",
-    "perf": "measures speed",
-    "selftest": "tests the suite itself; on no must-pass list",
-    "recorded": "replays a real measurement",
-    "advisory": "on no must-pass list, since not every machine can run it",
-}
 _RIG = pytest.StashKey[Rig]()
 
 
 def pytest_addoption(parser: pytest.Parser) -> None:
-    add = parser.getgroup("infercts").addoption
-    add("--backend", default=DEFAULT_BACKEND, help="a backend's name, or module[:attribute]")
-    add("--seed", type=int, default=0, help="seeds every case's inputs (default: 0)")
-    add("--require-device", action="store_true", help="exit 10 unless the target's card is here")
-    add(
-        "--without",
-        action="append",
-        default=[],
-        metavar="CONDITION",
-        help="turn a serving condition off; such a run cannot qualify",
-    )
-    add("--case", action="append", default=[], metavar="ID", help="run only this case")
-    add("--example", metavar="JSON", help="give a property only this input, as a failure printed")
-    add(
-        CASE_TIMEOUT,
-        type=float,
-        metavar="SECONDS",
-        help="a case that takes longer has hung (default: 300 on a GPU, 1800 on the CPU)",
-    )
-    add(
-        BUILD_TIMEOUT,
-        type=float,
-        metavar="SECONDS",
-        help="the same for each build, and an operation's first call (default: 5 times that)",
-    )
-    add(
-        "--allocator-logs",
-        action="append",
-        default=[],
-        type=Path,
-        metavar="DIR",
-        help="make a case of each llama.cpp fixture or log in this folder",
-    )
-    add("--qualify", metavar="TARGET", help="private to `infercts qualify`")
-    add("--result-dir", type=Path, help="private to `infercts qualify`")
+    add_options(parser)
 
 
 @pytest.hookimpl(optionalhook=True, tryfirst=True)
@@ -103,10 +55,10 @@ def pytest_configure(config: pytest.Config) -> None:
             hypothesis.settings.get_profile(profile)
         except InvalidArgument as problem:
             raise pytest.UsageError(f"--hypothesis-profile: {problem}") from None
-    if taken := run.targets.keys() & {*_MARKERS, "skip", "skipif", "xfail", "parametrize"}:
+    if taken := run.targets.keys() & {*MARKERS, "skip", "skipif", "xfail", "parametrize"}:
         raise pytest.UsageError(f"a target file is named after the marker {taken.pop()!r}")
     lists = {name: f"must pass on {target.description}" for name, target in run.targets.items()}
-    for name, meaning in (_MARKERS | lists).items():
+    for name, meaning in (MARKERS | lists).items():
         config.addinivalue_line("markers", f"{name}: {' '.join(meaning.split())}")
     if worker := getattr(config, "workerinput", None):
         torch.set_num_threads(max(1, cores() // worker["workercount"]))
@@ -114,7 +66,13 @@ def pytest_configure(config: pytest.Config) -> None:
         return
     # A bad -m or -k is refused here. In an xdist worker it would be an internal error.
     config.pluginmanager.get_plugin("mark").pytest_collection_modifyitems([], config)  # type: ignore[union-attr]
-    config.pluginmanager.register(recorder := Recorder(config), "infercts-recorder")
+    if config.option.pin_must_pass:
+        pinning.check_usage(run)
+        return
+    try:
+        config.pluginmanager.register(recorder := Recorder(config), "infercts-recorder")
+    except InputError as problem:
+        raise pytest.UsageError(str(problem)) from None
     if getattr(config.option, "dist", "no") == "no" or not config.option.tx:
         config.pluginmanager.register(Containment(run))
         return
@@ -124,20 +82,26 @@ def pytest_configure(config: pytest.Config) -> None:
 
 
 @pytest.hookimpl(tryfirst=True)
-def pytest_collection_modifyitems(config: pytest.Config, items: list[pytest.Item]) -> None:
+def pytest_collection_modifyitems(
+    session: pytest.Session, config: pytest.Config, items: list[pytest.Item]
+) -> None:
     """Puts portable cases on every list, and notes the lists before anything is deselected."""
-    run, must_pass = config.stash[RUN], {}
+    run, must_pass, to_pin = config.stash[RUN], {}, {}
     for item in items:
         markers = {marker.name for marker in item.iter_markers()}
         if markers & {"selftest", "advisory"}:
             continue
         own = [name for name in run.targets if name in markers]
+        if "unpinned" not in markers:
+            to_pin[item.nodeid] = own
         if not own:
             for name in run.targets:
                 item.add_marker(name)
         if lists := [name for name in run.claimed if name in own or not own]:
             must_pass[item.nodeid] = lists
     config.stash[MUST_PASS] = must_pass
+    if config.option.pin_must_pass:
+        pinning.pin(session, to_pin)
 
     def is_wanted(item: pytest.Item) -> bool:
         named = not config.option.case or item.nodeid in config.option.case
@@ -186,6 +150,7 @@ def pytest_runtest_makereport(
     facts = _facts(item, rig)
     if report.failed and not item.get_closest_marker("selftest"):
         facts["rerun"] = run.rerun_command(item.nodeid, *(rig.rerun_options if rig else []))
+        facts["example"] = msgspec.to_builtins(rig and rig.example)
         explained = call.excinfo and call.excinfo.errisinstance(CaseFailure)
         what = call.excinfo.value if call.excinfo and explained else report.longrepr
         report.longrepr = f"{item.nodeid}\n{what}\nRerun: {facts['rerun']}"

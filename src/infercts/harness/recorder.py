@@ -4,17 +4,33 @@ import time
 from collections import defaultdict
 from collections.abc import Generator
 from datetime import datetime, timezone
+from typing import Any
 
 import msgspec
 import pytest
 
+from infercts.errors import InputError
 from infercts.harness import interrupts, summary
 from infercts.harness.diagnosis import names
 from infercts.harness.provenance import suite_identity
 from infercts.harness.run import MUST_PASS, RUN
 from infercts.results.files import write_result
-from infercts.results.records import Case, Claim, Evidence, Outcome, Result, Verdict
+from infercts.results.must_pass import read_pin
+from infercts.results.privacy import anonymous
+from infercts.results.records import (
+    NOT_TESTED,
+    Case,
+    Claim,
+    Evidence,
+    Outcome,
+    Result,
+    Stack,
+    Verdict,
+    WaiverStatus,
+    WaiverUse,
+)
 from infercts.results.verdict import EXIT_CODES, judged
+from infercts.results.waivers import read_waivers, waived
 from infercts.targets import PORTABLE
 from infercts.targets.detect import how_to_add
 
@@ -26,7 +42,13 @@ class Recorder:
     def __init__(self, config: pytest.Config) -> None:
         self._config, self._run = config, config.stash[RUN]
         self._started, self._clock = datetime.now(timezone.utc), time.monotonic()
-        self._stack = self._run.machine.stack(self._run.backend, self._run.seed)
+        self._stack = self._run.stack()
+        self._worker_stacks: list[Stack] = []
+        self._stack_of: dict[Any, int] = {}  # by node
+        self._suite = suite_identity(config.rootpath)
+        self._pin = read_pin(config.rootpath) if self._run.claimed else None
+        waivers = config.option.waivers
+        self._waivers = read_waivers(waivers, [*self._run.targets, PORTABLE]) if waivers else []
         self._obstacle = self._run.obstacle()
         self._problems = [self._obstacle] if self._obstacle else []
         self._selected: set[str] = set()
@@ -70,8 +92,15 @@ class Recorder:
         self._selected.update(item.nodeid for item in session.items)
 
     @pytest.hookimpl(optionalhook=True)
-    def pytest_xdist_node_collection_finished(self, ids: list[str]) -> None:
+    def pytest_xdist_node_collection_finished(self, node: Any, ids: list[str]) -> None:
         self._selected.update(ids)
+        if node.doing.must_pass is not None:
+            self._config.stash[MUST_PASS] = node.doing.must_pass
+        stack = msgspec.convert(node.doing.stack | {"host": node.doing.host}, Stack)
+        if stack not in self._worker_stacks:
+            self._worker_stacks.append(stack)
+            self._say([] if stack == self._stack else ["", *summary.opening(stack)])
+        self._stack_of[node] = self._worker_stacks.index(stack)
 
     def pytest_collectreport(self, report: pytest.CollectReport) -> None:
         if not report.passed:
@@ -100,6 +129,7 @@ class Recorder:
         elif report.failed:
             outcome, reason = Outcome.CRASHED if crashed else Outcome.FAILED, report.longreprtext
         fields = {"id": report.nodeid, "outcome": outcome, "reason": reason, **facts}
+        fields["stack"] = self._stack_of.get(getattr(report, "node", None), 0)
         return msgspec.convert({**fields, "seconds": round(report.duration, 3)}, Case)
 
     @pytest.hookimpl(wrapper=True, tryfirst=True)
@@ -126,13 +156,18 @@ class Recorder:
             error = f"ERROR: no case is named {unknown.pop()} in this selection"
             return [error], pytest.ExitCode.USAGE_ERROR
         result = judged(self._gather())
-        lines = summary.closing(result)
-        if folder := self._config.option.result_dir:
-            lines += [f"Wrote {path}" for path in write_result(result, folder)]
         if result.claims or self._obstacle:
-            return lines, EXIT_CODES[result.verdict]
-        # pytest itself exits 0 where workers were lost and no case failed.
-        return lines, status or (pytest.ExitCode.INTERRUPTED if self._problems else status)
+            status = EXIT_CODES[result.verdict]
+        else:
+            result = waived(result, [self._run.target.name])
+            status = _status_without_a_verdict(result, status)
+        lines = summary.closing(result)
+        try:
+            if folder := self._config.option.result_dir:
+                lines += [f"Wrote {path}" for path in write_result(anonymous(result), folder)]
+        except InputError as problem:
+            return [*lines, f"ERROR: {problem}"], status or EXIT_CODES[Verdict.INCOMPLETE]
+        return lines, status
 
     def _gather(self) -> Result:
         run = self._run
@@ -140,32 +175,55 @@ class Recorder:
         lists_known = run.whole_suite and must_pass is not None
         if must_pass is None:
             must_pass = {case: list(run.claimed) for case in self._selected}
-        cases = []
-        for case_id in sorted({*must_pass, *self._selected}):
+        cases = {}
+        for case_id in {*must_pass, *self._selected}:
             absent = Outcome.NOT_RUN if case_id in self._selected else Outcome.DESELECTED
             case = self._cases.get(case_id, Case(id=case_id, outcome=absent))
-            cases.append(msgspec.structs.replace(case, targets=must_pass.get(case_id, [])))
+            cases[case_id] = msgspec.structs.replace(case, targets=must_pass.get(case_id, []))
+        if lists_known and self._pin:
+            self._pin.mark_missing(cases, run.claimed)
+        stack, *others = self._worker_stacks or [self._stack]
         return Result(
             verdict=Verdict.INCOMPLETE,
-            suite=suite_identity(self._config.rootpath),
+            suite=self._suite,
             started=self._started.replace(microsecond=0),
             seconds=round(time.monotonic() - self._clock, 1),
-            stack=self._stack,
+            stack=stack,
+            other_stacks=others,
             scopes=run.backend.scopes,
             kernels={operation: sorted(seen) for operation, seen in sorted(self._kernels.items())},
             conditions_off=names(run.without),
             whole_suite=lists_known,
             problems=self._problems,
-            claims=[self._claim(name) for name in run.claimed],
-            cases=cases,
+            not_tested=list(NOT_TESTED),
+            waivers=[WaiverUse(waiver=waiver) for waiver in self._waivers],
+            claims=[self._claim(name, stack) for name in run.claimed],
+            cases=[cases[case_id] for case_id in sorted(cases)],
         )
 
-    def _claim(self, name: str) -> Claim:
-        if name == PORTABLE:
-            return Claim(target=name, arch=None)
-        target, device = self._run.targets[name], self._stack.device
-        unshown = () if device and device.arch == target.arch else target.only_on_silicon
-        return Claim(target=name, arch=target.arch, only_on_silicon=list(unshown))
+    def _claim(self, name: str, stack: Stack) -> Claim:
+        assert self._pin
+        claim = Claim(
+            target=name,
+            arch=None,
+            list_version=self._pin.version,
+            list_digest=self._pin.digest(name),
+        )
+        if target := self._run.targets.get(name):
+            claim.arch = target.arch
+            if not stack.device or stack.device.arch != target.arch:
+                claim.only_on_silicon = list(target.only_on_silicon)
+        return claim
+
+
+def _status_without_a_verdict(result: Result, status: int) -> int:
+    """pytest's own, but for waivers, and for lost workers where no case failed."""
+    if any(use.status is WaiverStatus.EXPIRED for use in result.waivers):
+        return pytest.ExitCode.TESTS_FAILED
+    if result.problems:
+        return status or pytest.ExitCode.INTERRUPTED
+    excused = [case.is_excused for case in result.cases if case.outcome.is_failure]
+    return pytest.ExitCode.OK if excused and all(excused) else status
 
 
 def _rank(case: Case) -> tuple[int, bool]:

@@ -19,7 +19,7 @@ from infercts.harness.run import RUN
 from infercts.harness.stage import Stage
 from infercts.protocol import Condition, Scope, Unsupported
 from infercts.results.builds import Build
-from infercts.results.records import Evidence, Outcome
+from infercts.results.records import Evidence, Example, Outcome
 
 Result = TypeVar("Result")
 Attempt = Callable[[Stage], float | None]
@@ -52,6 +52,7 @@ class Rig:
         self.kernels: set[str] = set()  # the Triton kernels that the backend launched
         self.builds: list[Build] = []
         self.figures: dict[str, float] = {}
+        self.example: Example | None = None  # the input that a property tried last
         self.skipped_as = Outcome.SKIPPED
 
     def skip(self, outcome: Outcome, reason: str) -> NoReturn:

@@ -3,8 +3,10 @@
 import json
 import os
 import re
+import secrets
 import shlex
 from dataclasses import dataclass, field
+from typing import Any
 
 import pytest
 
@@ -14,12 +16,15 @@ from infercts.harness.diagnosis import Conditions, names
 from infercts.harness.machine import Machine, this_machine
 from infercts.harness.watchdog import BUILD_TIMEOUT, CASE_TIMEOUT, Watchdog
 from infercts.protocol import Condition
+from infercts.results.records import Stack
+from infercts.results.regressions import Regression, read_regressions
 from infercts.targets import PORTABLE, Target, all_targets, target_named
 
 REHEARSED_BY_DEFAULT = ("sm120", "cdna4")
 MUST_PASS = pytest.StashKey[dict[str, list[str]]]()  # case id to the claimed targets that need it
 _CASE_SECONDS_ON_GPU, _CASE_SECONDS_ON_CPU = 300, 1800
 _BUILD_TO_CASE = 5
+_NIGHTLY_SECONDS = 60
 _MOST_SECONDS = 10**7
 
 
@@ -35,6 +40,9 @@ class Run:
     whole_suite: bool  # whether all of it is collected, so that the must-pass lists are known
     require_device: bool
     seed: int
+    search_seed: int | None  # for Hypothesis alone, so that all other inputs stay as they are
+    time_budget: float | None  # for each property
+    regressions: dict[str, Regression]
     without: Conditions
     example: str | None
     watchdog: Watchdog
@@ -59,10 +67,12 @@ class Run:
         bare = named == (option.markexpr.strip(),) and whole_suite
         narrowed = not bare or option.keyword or option.deselect or option.case
         dry = option.collectonly or option.setuponly or option.setupplan
+        nightly = getattr(option, "hypothesis_profile", None) == "nightly"
+        budget = _seconds("--time-budget", option.time_budget)
         return cls(
             config=config,
             machine=machine,
-            backend=load_backend(option.backend),
+            backend=load_backend(os.path.expanduser(option.backend)),  # noqa: PTH111
             targets=targets,
             named=named,
             claimed=named if qualifying or not (narrowed or dry) else (),
@@ -70,6 +80,11 @@ class Run:
             whole_suite=whole_suite and option.example is None,
             require_device=option.require_device,
             seed=option.seed,
+            search_seed=orders_of(config).get("search_seed", _search_seed(option, nightly)),
+            time_budget=budget or (_NIGHTLY_SECONDS if nightly else None),
+            regressions=read_regressions(
+                config.rootpath, [p.expanduser() for p in option.regressions]
+            ),
             without=_conditions(option.without),
             example=_json_text(option.example),
             watchdog=_watchdog(option.case_timeout, option.build_timeout, machine),
@@ -83,6 +98,9 @@ class Run:
         if self.machine.card:
             return self.machine.card.target
         return self.targets[REHEARSED_BY_DEFAULT[0]]
+
+    def stack(self) -> Stack:
+        return self.machine.stack(self.backend, self.seed, self.search_seed)
 
     def obstacle(self) -> str | None:
         """Why no case should run at all."""
@@ -114,6 +132,7 @@ class Run:
         given = self.config.option.case_timeout, self.config.option.build_timeout
         limits = zip((CASE_TIMEOUT, BUILD_TIMEOUT), given, strict=True)
         options += [f"{limit}={seconds:g}" for limit, seconds in limits if seconds]
+        options += [f"--regressions={path}" for path in self.config.option.regressions]
         if not self.qualifying:
             path, _, name = case_id.partition("::")
             here = self.config.invocation_params.dir
@@ -127,6 +146,11 @@ class Run:
 
 
 RUN = pytest.StashKey[Run]()
+
+
+def orders_of(config: pytest.Config) -> dict[str, Any]:
+    """What the controller has decided for this worker. Empty in any other process."""
+    return dict(getattr(config, "workerinput", {}).get("infercts", {}))
 
 
 def _collects_whole_suite(config: pytest.Config) -> bool:
@@ -155,11 +179,23 @@ def _conditions(lists: list[str]) -> Conditions:
 
 
 def _watchdog(case: float | None, build: float | None, machine: Machine) -> Watchdog:
-    for limit, seconds in (CASE_TIMEOUT, case), (BUILD_TIMEOUT, build):
-        if seconds is not None and not 0 < seconds <= _MOST_SECONDS:
-            raise InputError(f"{limit} must be above 0 and at most {_MOST_SECONDS} seconds")
-    case = case or (_CASE_SECONDS_ON_GPU if machine.card else _CASE_SECONDS_ON_CPU)
-    return Watchdog(case, build or case * _BUILD_TO_CASE)
+    usual = _CASE_SECONDS_ON_GPU if machine.card else _CASE_SECONDS_ON_CPU
+    case = _seconds(CASE_TIMEOUT, case) or usual
+    return Watchdog(case, _seconds(BUILD_TIMEOUT, build) or case * _BUILD_TO_CASE)
+
+
+def _seconds(option: str, seconds: float | None) -> float | None:
+    if seconds is not None and not 0 < seconds <= _MOST_SECONDS:
+        raise InputError(f"{option} must be above 0 and at most {_MOST_SECONDS} seconds")
+    return seconds
+
+
+def _search_seed(option: Any, nightly: bool) -> int | None:
+    if (given := getattr(option, "hypothesis_seed", None)) is None:
+        return secrets.randbits(31) if nightly else None
+    if not re.fullmatch(r"[0-9]{1,18}", given):
+        raise InputError(f"--hypothesis-seed is {given!r}, and must be a whole number")
+    return int(given)
 
 
 def _json_text(example: str | None) -> str | None:

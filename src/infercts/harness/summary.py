@@ -6,6 +6,8 @@ import msgspec
 
 from infercts.protocol import OPERATIONS
 from infercts.results.records import Case, Evidence, Outcome, Result, Stack, Verdict
+from infercts.results.text import claim_line, one_line
+from infercts.results.waivers import describe
 
 
 def opening(stack: Stack) -> list[str]:
@@ -16,11 +18,13 @@ def opening(stack: Stack) -> list[str]:
     else:
         hardware, driver = "cpu (no GPU; Triton kernels are interpreted)", "none"
     backend = " ".join(filter(None, (stack.backend, stack.backend_version)))
+    searching = "" if stack.search_seed is None else f", --hypothesis-seed={stack.search_seed}"
     return [
+        *([f"host: {stack.host}"] if stack.host else []),
         f"device: {hardware}",
         f"driver: {driver}",
         f"torch: {stack.torch}, Triton: {stack.triton or 'not installed'}, Python: {stack.python}",
-        f"backend: {backend}, seed: {stack.seed}",
+        f"backend: {backend}, seed: {stack.seed}{searching}",
     ]
 
 
@@ -33,12 +37,12 @@ def closing(result: Result) -> list[str]:
     lines = ["", f"Passed, by evidence: {counts}"]
     if failed := sum(case.outcome.is_failure for case in result.cases):
         lines.append(f"Failed: {failed}")
-    lines += _not_run(result.cases) + _scope(result)
+    lines += _not_run(result.cases) + _scope(result) + _waivers(result)
     if not result.claims:
         return [*lines, *result.problems, "No verdict: only a bare target marker claims one."]
+    lines.append(f"Not tested: {'; '.join(result.not_tested)}")
     for claim in result.claims:
-        coverage = f", {claim.passed} of {claim.must_pass} must-pass cases passed"
-        lines.append(f"{claim.target}: {claim.verdict.value}{coverage if claim.must_pass else ''}")
+        lines.append(claim_line(claim))
         lines += [f"  {reason}" for reason in claim.reasons]
         if claim.verdict is Verdict.REHEARSAL and claim.only_on_silicon:
             lines.append(f"  only a {claim.arch} card can show:")
@@ -55,6 +59,14 @@ def _not_run(cases: list[Case]) -> list[str]:
     )
     lines = [f"  {count:4} {why}" for why, count in idle.most_common()]
     return ["Did not run:", *lines] if lines else []
+
+
+def _waivers(result: Result) -> list[str]:
+    lines = [
+        one_line(f"Waiver {number} ({use.waiver.reason}; {use.waiver.link}): {describe(use)}")
+        for number, use in enumerate(result.waivers, 1)
+    ]
+    return lines + [f"  waived: {case.id}" for case in result.cases if case.waived]
 
 
 def _scope(result: Result) -> list[str]:

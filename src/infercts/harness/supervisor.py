@@ -8,12 +8,14 @@ from pathlib import Path
 from typing import Any
 
 import execnet
+import msgspec
 import pytest
 
-from infercts.harness.run import MUST_PASS, Run
+from infercts.harness.run import Run
 from infercts.harness.scheduling import Scheduler
 from infercts.harness.watchdog import BUILD_TIMEOUT, CASE_TIMEOUT
 from infercts.harness.workers import Doing, Slot
+from infercts.results.records import Example
 
 _STARTS_TRIED = 2  # one may fail only because other workers fill the card
 _LEAST_START_SECONDS = 120
@@ -55,7 +57,7 @@ class Supervisor:
             slot = Slot(spec, doing, Path(self._scratch.name, spec.id) if local else None)
             slot.had_card = local and self._run.machine.card is not None
             self._slots.append(slot)
-        slot.node, slot.doing = node, doing
+        slot.node, slot.doing, node.doing = node, doing, doing
         if slot.last_words:
             slot.last_words.write_text("")
         channel = node.gateway.newchannel()
@@ -63,14 +65,13 @@ class Supervisor:
         node.workerinput["infercts"] = {
             "channel": channel,
             "last_words": slot.last_words and str(slot.last_words),
+            "search_seed": self._run.search_seed,
             "had_card": slot.had_card,
             "hung_at_first": sorted(self._hung_at_first),
         }
 
     def pytest_xdist_node_collection_finished(self, node: Any) -> None:
         slot = self._slot(node)
-        if slot.doing.must_pass is not None:
-            self._config.stash[MUST_PASS] = slot.doing.must_pass
         slot.had_card = bool(slot.doing.stack and slot.doing.stack["device"])
 
     def pytest_testnodedown(self, node: Any, error: object) -> None:
@@ -95,10 +96,11 @@ class Supervisor:
         else:
             cause = heading.removeprefix("Fatal Python error: ") or "it exited or was killed"
             what = f"Its worker crashed: {cause}."
-        example = [f"--example={doing.example}"] if doing.example else []
-        rerun = self._run.rerun_command(report.nodeid, *example)
+        example = msgspec.json.decode(doing.example, type=Example) if doing.example else None
+        rerun = self._run.rerun_command(report.nodeid, *([example.option] if example else []))
         report.longrepr = "\n".join([report.nodeid, what, *frames, f"Rerun: {rerun}"])
         report.infercts = {"crashed": True, "operation": doing.operation, "rerun": rerun}
+        report.infercts["example"] = msgspec.to_builtins(example)
 
     def _replace(self, slot: Slot, clone: Callable[[Any], Any]) -> None:
         node, fault, slot.node = slot.node, slot.doing.fault, None

@@ -16,11 +16,12 @@ class Doing:
     limit: str | None  # the option whose clock is running
     seconds: float | None  # that it has left, from `since`
     since: float = field(default_factory=time.monotonic)
+    host: str | None = None  # set by the controller, for a worker on another
     stack: dict[str, Any] | None = None
     must_pass: dict[str, list[str]] | None = None
     case: str | None = None
     operation: str | None = None
-    example: str | None = None  # the input that a property is trying, as JSON
+    example: bytes | None = None  # the Example that a property is trying, as JSON
     worked: bool = False  # it has begun a case
     retired: bool = False  # it left after finishing `case`
     fault: str | None = None  # why it left before any case

@@ -52,7 +52,8 @@ def _add_case(suite: Element, case: Case) -> None:
         _add_properties(element, evidence=case.evidence.value, bound_used=case.bound_used)
     if case.outcome is not Outcome.PASSED:
         tag = {Outcome.FAILED: "failure", Outcome.CRASHED: "error"}.get(case.outcome, "skipped")
-        _add_note(element, tag, f"{case.outcome.value}: {case.reason or 'the run ended first'}")
+        note = ": ".join(filter(None, (case.outcome.value, case.reason)))
+        _add_note(element, *(("skipped", f"waived: {note}") if case.is_excused else (tag, note)))
 
 
 def _add_note(parent: Element, tag: str, text: str) -> None:

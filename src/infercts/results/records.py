@@ -1,14 +1,18 @@
 """The contents of result.json. docs/results.md describes each field."""
 
-from datetime import datetime
+from datetime import date, datetime
 from enum import Enum
+from typing import Annotated, Any, Literal
 
-from msgspec import Struct
+from msgspec import Meta, Struct, json
 
 from infercts.protocol import Scope
 from infercts.results.builds import Build
 
 FORMAT = 1
+NOT_TESTED = ("GEMM", "MoE", "interconnect")
+
+Text = Annotated[str, Meta(min_length=1)]
 
 
 class Evidence(str, Enum):
@@ -28,6 +32,7 @@ class Outcome(str, Enum):
     SKIPPED = "skipped"  # cannot run on this machine
     DESELECTED = "deselected"
     NOT_RUN = "not-run"  # selected, but the run ended first
+    MISSING = "missing"  # on the pinned list, but no longer in the suite
 
     @property
     def is_failure(self) -> bool:
@@ -43,10 +48,15 @@ class Verdict(str, Enum):
     PARTIAL = "partial"
     CONFORMANT = "conformant"
 
+    @property
+    def rank(self) -> int:
+        return list(Verdict).index(self)
+
 
 class Suite(Struct, kw_only=True):
     version: str
     commit: str | None
+    digests: dict[str, str] = {}  # of each of its parts
 
 
 class Device(Struct, kw_only=True):
@@ -56,17 +66,45 @@ class Device(Struct, kw_only=True):
     memory_bytes: int
     driver: str
     runtime: str
+    id: str | None = None  # the card's UUID
+    pci: str | None = None
 
 
 class Stack(Struct, kw_only=True):
+    host: str | None = None  # None for the machine that the run was started on
     device: Device | None
     torch: str
     triton: str | None
     python: str
     backend: str
     backend_version: str | None = None
+    backend_digest: str | None = None
     switches: dict[str, str | None] = {}  # the environment variables that the backend names
     seed: int
+    search_seed: int | None = None  # what Hypothesis was seeded with, besides `seed`
+    hypothesis: str | None = None
+
+    def described(self) -> dict[str, str]:
+        """Whatever it knows, under the names that waivers and comparisons use."""
+        card = self.device
+        known = {"host": self.host, "device": card.name if card else "cpu"}
+        if card:
+            known |= {"card_id": card.id, "driver": card.driver, "runtime": card.runtime}
+        for name in "torch", "triton", "python", "backend", "backend_version", "backend_digest":
+            known[name] = getattr(self, name)
+        return {name: value for name, value in (known | self.switches).items() if value is not None}
+
+
+class Example(Struct, kw_only=True):
+    """The input on which a property failed, and all else that its tensors depend on."""
+
+    seed: int
+    target: str
+    input: dict[str, Any]
+
+    @property
+    def option(self) -> str:
+        return f"--example={json.encode(self.input).decode()}"
 
 
 class Case(Struct, kw_only=True, omit_defaults=True):
@@ -76,12 +114,49 @@ class Case(Struct, kw_only=True, omit_defaults=True):
     operation: str | None = None  # None for a case that calls no backend
     evidence: Evidence | None = None
     arch: str | None = None  # of the GPU that it ran on
+    stack: int = 0  # its place in `Result.all_stacks`
     bound_used: float | None = None
     figures: dict[str, float] = {}  # what it measured
     builds: list[Build] = []
     seconds: float = 0.0
     reason: str | None = None
     rerun: str | None = None
+    example: Example | None = None
+    waived: list[str] = []  # the targets for which a waiver excuses it
+
+    @property
+    def is_excused(self) -> bool:
+        return bool(self.waived) and set(self.waived) >= set(self.targets)
+
+
+StackKey = Literal[
+    "device", "card_id", "driver", "runtime", "torch", "triton", "backend", "backend_version"
+]
+
+
+class Waiver(Struct, kw_only=True, forbid_unknown_fields=True):
+    cases: Text | Annotated[list[Text], Meta(min_length=1)]
+    target: Text | Annotated[list[Text], Meta(min_length=1)] | None = None  # None for any
+    stack: dict[StackKey, Text] = {}
+    reason: Text
+    link: Text
+    expires: date  # its last day
+
+
+class WaiverStatus(str, Enum):
+    APPLIED = "applied"
+    EXPIRED = "expired"
+    UNNEEDED = "no longer needed"
+    UNTRIED = "its cases did not run"
+    UNMATCHED = "matches no case"
+    ELSEWHERE = "for another target or stack"
+
+
+class WaiverUse(Struct, kw_only=True):
+    waiver: Waiver
+    status: WaiverStatus = WaiverStatus.UNMATCHED
+    excused: int = 0  # cases
+    idle: list[str] = []  # its patterns that excuse nothing
 
 
 class Claim(Struct, kw_only=True):
@@ -91,6 +166,9 @@ class Claim(Struct, kw_only=True):
     reasons: list[str] = []
     must_pass: int = 0
     passed: int = 0
+    waived: int = 0
+    list_version: int | None = None  # of the pinned must-pass list
+    list_digest: str | None = None
     only_on_silicon: list[str] = []  # what a rehearsal leaves unshown
 
 
@@ -102,9 +180,16 @@ class Result(Struct, kw_only=True):
     started: datetime
     seconds: float
     stack: Stack
+    other_stacks: list[Stack] = []  # of workers on other cards or hosts
     scopes: dict[str, Scope]  # one for each operation that the backend has
     kernels: dict[str, list[str]] = {}  # by operation: entry points called, Triton kernels seen
     conditions_off: list[str]
     whole_suite: bool  # False where the must-pass lists may be missing cases
     problems: list[str]  # whatever cut the run short
+    not_tested: list[str] = []
+    waivers: list[WaiverUse] = []
     cases: list[Case]
+
+    @property
+    def all_stacks(self) -> list[Stack]:
+        return [self.stack, *self.other_stacks]

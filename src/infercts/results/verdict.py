@@ -5,7 +5,9 @@ from collections import Counter
 from msgspec.structs import replace
 
 from infercts.protocol import Scope
-from infercts.results.records import Case, Claim, Evidence, Outcome, Result, Verdict
+from infercts.results.must_pass import PIN_COMMAND
+from infercts.results.records import Case, Claim, Evidence, Outcome, Result, Verdict, WaiverStatus
+from infercts.results.waivers import waived
 
 EXIT_CODES = {
     Verdict.CONFORMANT: 0,
@@ -17,27 +19,39 @@ EXIT_CODES = {
 
 
 def judged(result: Result) -> Result:
-    """`result` with each claim's verdict, and the worst of them as its own."""
-    claims = []
+    """`result` with its waivers applied, each claim's verdict, and the worst of them as its own."""
+    result, claims = waived(result, [claim.target for claim in result.claims]), []
     for claim in result.claims:
         cases = [case for case in result.cases if claim.target in case.targets]
         verdict, reasons = _judge(result, claim, cases)
         passed = sum(case.outcome is Outcome.PASSED for case in cases)
-        claims.append(
-            replace(claim, verdict=verdict, reasons=reasons, must_pass=len(cases), passed=passed)
-        )
+        excused = sum(claim.target in case.waived for case in cases)
+        claim = replace(claim, must_pass=len(cases), passed=passed, waived=excused)
+        claims.append(replace(claim, verdict=verdict, reasons=reasons))
     verdicts = [claim.verdict for claim in claims] or [Verdict.INCOMPLETE]
-    return replace(result, claims=claims, verdict=min(verdicts, key=list(Verdict).index))
+    return replace(result, claims=claims, verdict=min(verdicts, key=lambda v: v.rank))
 
 
 def _judge(result: Result, claim: Claim, cases: list[Case]) -> tuple[Verdict, list[str]]:
-    count = Counter(case.outcome for case in cases)
+    count = Counter(case.outcome for case in cases if claim.target not in case.waived)
 
     def counted(*outcomes: Outcome) -> list[str]:
         return [f"{count[outcome]} {outcome.value}" for outcome in outcomes if count[outcome]]
 
-    if failures := counted(Outcome.FAILED, Outcome.CRASHED):
-        return Verdict.NONCONFORMANT, failures + result.problems
+    problems = list(result.problems)
+    if count[Outcome.MISSING]:
+        example = next(case.id for case in cases if case.outcome is Outcome.MISSING)
+        problems.append(
+            f"{count[Outcome.MISSING]} missing from the suite, such as {example}; "
+            f"if that is meant, run `{PIN_COMMAND}`"
+        )
+    expired = [
+        f"waiver {number} expired on {use.waiver.expires}"
+        for number, use in enumerate(result.waivers, 1)
+        if use.status is WaiverStatus.EXPIRED
+    ]
+    if failures := counted(Outcome.FAILED, Outcome.CRASHED) + expired:
+        return Verdict.NONCONFORMANT, failures + problems
 
     executed = [
         case
@@ -46,7 +60,7 @@ def _judge(result: Result, claim: Claim, cases: list[Case]) -> tuple[Verdict, li
         and case.operation
         and case.evidence in (Evidence.SILICON, Evidence.CPU)
     ]
-    gaps = result.problems + counted(Outcome.UNSUPPORTED, Outcome.NOT_RUN)
+    gaps = problems + counted(Outcome.UNSUPPORTED, Outcome.NOT_RUN)
     if not executed and not result.problems:
         gaps.append("no case ran the backend")
     device = result.stack.device

@@ -16,6 +16,8 @@ class Card(msgspec.Struct, frozen=True):
     # Its limits as it reports them, under the name of the target that it matches or PORTABLE.
     target: Target
     memory_bytes: int
+    id: str | None = None
+    pci: str | None = None
 
 
 def detect_card() -> Card | None:
@@ -55,7 +57,11 @@ def describe_card(properties: Any, *, rocm: bool) -> Card:
     if known:
         reported = {field: getattr(target, field) for field in _REPORTED}
         target = msgspec.structs.replace(known, **reported)
-    return Card(target, properties.total_memory)
+    uuid, pci = getattr(properties, "uuid", None), None
+    if hasattr(properties, "pci_bus_id"):
+        pci = f"{properties.pci_domain_id:04x}:{properties.pci_bus_id:02x}"
+        pci += f":{properties.pci_device_id:02x}"
+    return Card(target, properties.total_memory, None if uuid is None else str(uuid), pci)
 
 
 def how_to_add(card: Card) -> str:

@@ -1,0 +1,172 @@
+"""What changed from one result to the next."""
+
+from collections.abc import Callable, Hashable, Iterator
+from dataclasses import dataclass
+from enum import Enum
+
+from infercts.results.records import Case, Outcome, Result
+
+_MARGIN_FACTOR, _MARGIN_STEP = 1.25, 0.05  # a share of the bound must grow by both
+_LEAST_SLOWDOWN = 1.03  # clocks drift between runs by more than within one
+
+
+class Kind(Enum):
+    """In the order shown: its heading, and whether it is a regression."""
+
+    WORSE_VERDICT = "The verdict is worse", True
+    BROKE = "New failures: used to pass", True
+    NEW_INPUT = "New failures: on a new input", True
+    NEW_CASE = "New failures: did not run before", True
+    STOPPED = "Stopped running", True
+    SLOWER = "Slower", True
+    MARGIN = "Error margins that grew", False
+    WAIVED = "New failures that are waived", False
+    FIXED = "Fixed", False
+    UNSEEN = "Not seen again, on other inputs", False
+    STILL_FAILING = "Still failing", False
+
+    def __init__(self, heading: str, is_regression: bool) -> None:
+        self.heading, self.is_regression = heading, is_regression
+
+
+@dataclass(frozen=True)
+class Change:
+    kind: Kind
+    subject: str
+    detail: str = ""
+
+
+@dataclass(frozen=True)
+class Comparison:
+    old: Result | None
+    new: Result | None
+    setting: dict[str, tuple[str, str]]  # whatever differs in the stack and the suite
+    changes: list[Change]
+
+    @property
+    def is_regression(self) -> bool:
+        return self.new is None or any(change.kind.is_regression for change in self.changes)
+
+
+def compare(olds: list[Result], news: list[Result]) -> list[Comparison]:
+    return [
+        Comparison(old, new, _setting_changes(old, new), list(_changes(old, new)))
+        if old and new
+        else Comparison(old, new, {}, [])
+        for old, new in _pairs(olds, news)
+    ]
+
+
+def _card(result: Result) -> Hashable:
+    return frozenset(stack.device and stack.device.id for stack in result.all_stacks)
+
+
+def _model(result: Result) -> Hashable:
+    return result.stack.device and result.stack.device.name
+
+
+def _job(result: Result) -> Hashable:
+    return result.stack.backend, tuple(claim.target for claim in result.claims)
+
+
+def _pairs(olds: list[Result], news: list[Result]) -> list[tuple[Result | None, Result | None]]:
+    """The very card first; then one of its model, as when a job lands on another runner."""
+    if len(olds) == len(news) == 1:
+        return [(olds[0], news[0])]
+    likenesses: list[Callable[[Result], Hashable]] = [
+        lambda result: (_card(result), _model(result), _job(result)),
+        lambda result: (_model(result), _job(result)),
+        lambda result: (_card(result), _model(result)),
+    ]
+    partners: dict[int, int] = {}  # new to old
+    for likeness in likenesses:
+        for n, new in enumerate(news):
+            free = (o for o in range(len(olds)) if o not in partners.values())
+            alike = next((o for o in free if likeness(olds[o]) == likeness(new)), None)
+            if n not in partners and alike is not None:
+                partners[n] = alike
+    gone = [(old, None) for o, old in enumerate(olds) if o not in partners.values()]
+    return [
+        *((olds[partners[n]] if n in partners else None, new) for n, new in enumerate(news)),
+        *gone,
+    ]
+
+
+def _setting(result: Result) -> dict[str, str]:
+    stacks, setting = [stack.described() for stack in result.all_stacks], {}
+    for name in dict.fromkeys(name for stack in stacks for name in stack):
+        setting[name] = ", ".join(sorted({stack[name] for stack in stacks if name in stack}))
+    others = {
+        "targets": ", ".join(claim.target for claim in result.claims),
+        "suite": " ".join(filter(None, (result.suite.version, result.suite.commit))),
+        "must-pass list": next((claim.list_version for claim in result.claims), None),
+        "seed": result.stack.seed,
+        "search seed": result.stack.search_seed,
+    }
+    return setting | {name: str(value) for name, value in others.items() if value is not None}
+
+
+def _setting_changes(old: Result, new: Result) -> dict[str, tuple[str, str]]:
+    was, now = _setting(old), _setting(new)
+    both = {name: (was.get(name, "none"), now.get(name, "none")) for name in was | now}
+    return {name: values for name, values in both.items() if values[0] != values[1]}
+
+
+def _changes(old: Result, new: Result) -> Iterator[Change]:
+    if new.verdict.rank < old.verdict.rank:
+        reasons = dict.fromkeys(reason for claim in new.claims for reason in claim.reasons)
+        yield Change(Kind.WORSE_VERDICT, new.verdict.value, "; ".join(reasons))
+    befores, afters = ({case.id: case for case in result.cases} for result in (old, new))
+    for case_id in sorted(befores | afters):
+        before, after = befores.get(case_id), afters.get(case_id)
+        before = before if before and _ran(before) else None
+        if not after or not _ran(after):
+            if before:
+                why = after and ": ".join(filter(None, (after.outcome.value, after.reason)))
+                yield Change(Kind.STOPPED, case_id, why or "not in the result")
+            continue
+        same = before is not None and _same_inputs(before, old, after, new)
+        if after.outcome.is_failure:
+            yield Change(_failure_kind(before, after, same), case_id, after.rerun or "")
+        elif before and before.outcome.is_failure:
+            yield Change(Kind.FIXED if same else Kind.UNSEEN, case_id)
+        elif before:
+            yield from _grown_margin(before, after) if same else ()
+            yield from _slowdown(before, after) if _model(old) == _model(new) else ()
+
+
+def _ran(case: Case) -> bool:
+    return case.outcome is Outcome.PASSED or case.outcome.is_failure
+
+
+def _same_inputs(before: Case, old: Result, after: Case, new: Result) -> bool:
+    if before.example and after.example:
+        return before.example == after.example
+    if not any(case.example or "examples" in case.figures for case in (before, after)):
+        return old.stack.seed == new.stack.seed
+    was, now = ((s.seed, s.search_seed, s.hypothesis) for s in (old.stack, new.stack))
+    return was == now
+
+
+def _failure_kind(before: Case | None, after: Case, same_inputs: bool) -> Kind:
+    if before and before.outcome.is_failure:
+        return Kind.STILL_FAILING
+    if after.is_excused:
+        return Kind.WAIVED
+    if before is None:
+        return Kind.NEW_CASE
+    return Kind.BROKE if same_inputs else Kind.NEW_INPUT
+
+
+def _grown_margin(before: Case, after: Case) -> Iterator[Change]:
+    was, now = before.bound_used, after.bound_used
+    if was is not None and now is not None and now > max(was * _MARGIN_FACTOR, was + _MARGIN_STEP):
+        yield Change(Kind.MARGIN, after.id, f"{was:.0%} to {now:.0%} of its bound")
+
+
+def _slowdown(before: Case, after: Case) -> Iterator[Change]:
+    was, now = (case.figures.get("microseconds") for case in (before, after))
+    noise = sum(case.figures.get("noise_microseconds", 0) for case in (before, after))
+    if was and now and now > max(was + noise, was * _LEAST_SLOWDOWN):
+        detail = f"{was:.1f} to {now:.1f} µs (+{now / was - 1:.0%}; noise {noise:.1f} µs)"
+        yield Change(Kind.SLOWER, after.id, detail)
