@@ -5,9 +5,12 @@ from typing import Annotated
 
 import typer
 
+from infercts.cli.compare import compare_
 from infercts.cli.compile import compile_
 from infercts.cli.qualify import qualify
+from infercts.cli.report import report
 from infercts.cli.start import MEMORY_COMMANDS
+from infercts.cli.verify import verify
 
 app = typer.Typer(
     add_completion=False,
@@ -17,6 +20,9 @@ app = typer.Typer(
 )
 app.command()(qualify)
 app.command("compile")(compile_)
+app.command("compare")(compare_)
+app.command()(verify)
+app.command()(report)
 for _name, _summary in MEMORY_COMMANDS.items():
     app.command(_name, help=_summary)(lambda: None)  # for --help alone, since `start` runs them
 
