@@ -7,6 +7,7 @@ import typer
 
 from infercts.cli.compare import compare_
 from infercts.cli.compile import compile_
+from infercts.cli.faults import faults
 from infercts.cli.qualify import qualify
 from infercts.cli.report import report
 from infercts.cli.start import MEMORY_COMMANDS
@@ -23,6 +24,7 @@ app.command("compile")(compile_)
 app.command("compare")(compare_)
 app.command()(verify)
 app.command()(report)
+app.command()(faults)
 for _name, _summary in MEMORY_COMMANDS.items():
     app.command(_name, help=_summary)(lambda: None)  # for --help alone, since `start` runs them
 
