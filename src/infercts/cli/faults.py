@@ -11,9 +11,8 @@ from typing import Annotated
 import msgspec
 import typer
 
-from infercts.cli.kit import KIT
 from infercts.errors import InputError
-from infercts.harness.provenance import suite_identity
+from infercts.harness.provenance import KIT, suite_identity
 
 
 def faults(
@@ -49,8 +48,8 @@ def faults(
         "torch": metadata.version("torch"),
         "triton": __import__("triton").__version__,
     }
-    options = {"only": only, "named": named, "count": mutants, "seed": seed, "about": about}
-    options |= {"workers": workers or cores(), "out": out and str(out.absolute())}
+    options: dict[str, object] = {"only": only, "named": named, "count": mutants, "seed": seed}
+    options |= {"about": about, "workers": workers or cores(), "out": out and str(out.absolute())}
     path = os.pathsep.join(filter(None, [str(KIT), os.environ.get("PYTHONPATH")]))
     environment = os.environ | {"PYTHONPATH": path, "PYTHONDONTWRITEBYTECODE": "1"}
     # From the kit's folder, since another `suite` in the current one would come first.
