@@ -55,3 +55,17 @@ class IsCancelled(Harmful):
         if requests == 8:
             os.kill(os.getppid(), signal.SIGTERM)
             time.sleep(600)
+
+
+class WrongOnCard6(Right):
+    def sconv_seq_metadata(self, *arguments):
+        if os.environ["CUDA_VISIBLE_DEVICES"] != "6":
+            super().sconv_seq_metadata(*arguments)
+
+
+class CrashesOverSsh(Harmful):
+    switches = ("SWITCH",)
+
+    def harm(self, requests):
+        if requests == 8 and os.environ.get("SSH_CONNECTION"):
+            os.abort()

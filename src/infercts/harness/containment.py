@@ -1,7 +1,8 @@
 """Keeps the harm that one case does from the next. These hooks run wherever cases run."""
 
 import os
-from collections.abc import Generator
+from collections.abc import Generator, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import msgspec
@@ -10,6 +11,7 @@ import pytest
 from infercts.harness.machine import has_triton
 from infercts.harness.rig import CaseFailure
 from infercts.harness.run import MUST_PASS, Run, orders_of
+from infercts.harness.turns import Turns
 from infercts.harness.watchdog import BUILD_TIMEOUT, CASE_TIMEOUT
 
 _LEFT_BROKEN = "The case left the device in an error state."
@@ -19,6 +21,9 @@ class Containment:
     def __init__(self, run: Run) -> None:
         self._run, self._watchdog = run, run.watchdog
         self._orders = orders_of(run.config)
+        # For this run alone, since a self-test starts runs of its own while it has its turn.
+        card, run_id = self._orders.get("card"), os.environ.get("PYTEST_XDIST_TESTRUNUID")
+        self._turns = Turns(f"{run_id} {card}") if card else None
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_sessionstart(self) -> None:
@@ -36,6 +41,8 @@ class Containment:
             fault = fault or "torch no longer sees it"
         if fault:
             self._leave(fault=f"the card does not work: {fault}")
+        if obstacle := run.obstacle():
+            self._leave(fault=obstacle)
         self._watchdog.tell(stack=msgspec.to_builtins(run.stack()))
 
     def _leave(self, **news: Any) -> None:
@@ -46,8 +53,25 @@ class Containment:
     def pytest_collection_finish(self) -> None:
         self._watchdog.tell(must_pass=self._run.config.stash.get(MUST_PASS, None), limit=None)
 
+    @contextmanager
+    def _turn_of(self, item: pytest.Item) -> Iterator[None]:
+        """The case has not begun, so its clock stands still and no death is blamed on it."""
+        markers = {marker.name for marker in item.iter_markers()}
+        if not self._turns or ("compile" in markers and not markers & {"silicon", "perf"}):
+            yield
+            return
+        # A worker that is stuck in a driver cannot be killed, and never gives its turn back.
+        longest = self._watchdog.limits[BUILD_TIMEOUT] + (self._run.time_budget or 0)
+        self._watchdog.watch(BUILD_TIMEOUT, longest * (self._orders["neighbours"] + 1))
+        with self._turns.taking(alone="perf" in markers):
+            yield
+
     @pytest.hookimpl(wrapper=True, tryfirst=True)
     def pytest_runtest_protocol(self, item: pytest.Item) -> Generator[None, object, object]:
+        with self._turn_of(item):
+            return (yield from self._watched(item))
+
+    def _watched(self, item: pytest.Item) -> Generator[None, object, object]:
         self._watchdog.tell(case=item.nodeid, operation=None, example=None, worked=True)
         builds = item.get_closest_marker("compile") or item.get_closest_marker("selftest")
         self._watchdog.watch(BUILD_TIMEOUT if builds else CASE_TIMEOUT)

@@ -18,9 +18,7 @@ from infercts.results.records import Device, Stack
 from infercts.targets import Target
 from infercts.targets.detect import Card, detect_card, driver_version, installed_driver
 
-# A case holds a pool of 4.6 GiB, and a worker's context 0.7 GiB. The few with two wait their turn.
-_WORKER_DEVICE_BYTES = 6 * 2**30
-_MOST_WORKERS, _MOST_THREADS = 16, 8
+_MOST_THREADS = 8
 
 
 @dataclass(frozen=True)
@@ -49,16 +47,6 @@ class Machine:
             fp8=own.fp8,
             fp4_dot=fp4_dot,
         )
-
-    def workers(self) -> int:
-        most = min(cores(), _MOST_WORKERS)
-        if self.card is None:
-            return most
-        try:
-            free_bytes, _ = torch.cuda.mem_get_info()
-        except RuntimeError:  # the worker's probe will say what is wrong
-            return 1
-        return max(1, min(most, free_bytes // _WORKER_DEVICE_BYTES))
 
     def probe(self) -> str | None:
         """Why the card cannot do even the simplest work."""

@@ -5,6 +5,7 @@ These hooks run in every process. `recorder` gathers the reports, in the control
 
 import sys
 from collections.abc import Generator
+from pathlib import Path
 from typing import Any
 
 import hypothesis
@@ -14,13 +15,14 @@ import torch
 from hypothesis.errors import InvalidArgument
 
 from infercts.errors import InputError
-from infercts.harness import pinning
+from infercts.harness import pinning, placement
 from infercts.harness.containment import Containment
+from infercts.harness.fleet import Fleet, muster
 from infercts.harness.machine import cores, this_machine
 from infercts.harness.options import MARKERS, add_options
 from infercts.harness.recorder import Recorder
 from infercts.harness.rig import CaseFailure, Rig
-from infercts.harness.run import MUST_PASS, RUN, Run
+from infercts.harness.run import MUST_PASS, RUN, Run, orders_of
 from infercts.harness.supervisor import Supervisor
 from infercts.results.records import Evidence
 
@@ -33,7 +35,7 @@ def pytest_addoption(parser: pytest.Parser) -> None:
 
 @pytest.hookimpl(optionalhook=True, tryfirst=True)
 def pytest_xdist_auto_num_workers(config: pytest.Config) -> int:
-    return 0 if _run(config).obstacle() else this_machine().workers()
+    return 0 if _run(config).obstacle() else placement.usual_workers(placement.visible_gpus())
 
 
 def _run(config: pytest.Config) -> Run:
@@ -60,8 +62,8 @@ def pytest_configure(config: pytest.Config) -> None:
     lists = {name: f"must pass on {target.description}" for name, target in run.targets.items()}
     for name, meaning in (MARKERS | lists).items():
         config.addinivalue_line("markers", f"{name}: {' '.join(meaning.split())}")
-    if worker := getattr(config, "workerinput", None):
-        torch.set_num_threads(max(1, cores() // worker["workercount"]))
+    if orders := orders_of(config):
+        torch.set_num_threads(max(1, cores() // orders["neighbours"]))
         config.pluginmanager.register(Containment(run))
         return
     # A bad -m or -k is refused here. In an xdist worker it would be an internal error.
@@ -70,15 +72,34 @@ def pytest_configure(config: pytest.Config) -> None:
         pinning.check_usage(run)
         return
     try:
-        config.pluginmanager.register(recorder := Recorder(config), "infercts-recorder")
+        fleet = _fleet(run)
+        config.pluginmanager.register(recorder := Recorder(config, fleet), "infercts-recorder")
     except InputError as problem:
         raise pytest.UsageError(str(problem)) from None
-    if getattr(config.option, "dist", "no") == "no" or not config.option.tx:
+    if not fleet.posts:
         config.pluginmanager.register(Containment(run))
         return
-    config.pluginmanager.register(Supervisor(run, recorder.complain))
+    config.pluginmanager.register(Supervisor(run, fleet.posts, recorder.complain))
     if config.option.maxworkerrestart is None:  # xdist would drop the rest after a few crashes
         config.option.maxworkerrestart = sys.maxsize
+
+
+def _fleet(run: Run) -> Fleet:
+    """Leaves xdist's options with exactly the workers that can start."""
+    option = run.config.option
+    if not getattr(option, "tx", None) or option.collectonly:
+        return Fleet()
+    is_here = set(option.tx) == {"popen"}
+    fleet = Fleet() if is_here and run.obstacle() else muster(run.config)
+    option.tx = [post.spec for post in fleet.posts]
+    option.dist = "load" if option.dist == "no" else option.dist
+    return fleet
+
+
+def pytest_ignore_collect(collection_path: Path, config: pytest.Config) -> bool | None:
+    """A qualification runs no self-test, and every worker would take seconds to import them."""
+    is_needless = collection_path == config.rootpath / "suite" / "selftest"
+    return True if is_needless and config.stash[RUN].qualifying else None
 
 
 @pytest.hookimpl(tryfirst=True)
@@ -108,7 +129,12 @@ def pytest_collection_modifyitems(
         return named and (not run.qualifying or item.nodeid in must_pass)
 
     config.hook.pytest_deselected(items=[item for item in items if not is_wanted(item)])
-    items[:] = filter(is_wanted, items)
+    items[:] = sorted(filter(is_wanted, items), key=_stage)
+
+
+def _stage(item: pytest.Item) -> int:
+    """Builds are slow, so they start first. Each `perf` case waits for all others on its card."""
+    return bool(item.get_closest_marker("perf")) - bool(item.get_closest_marker("compile"))
 
 
 def pytest_runtest_setup(item: pytest.Item) -> None:

@@ -12,6 +12,7 @@ import pytest
 from infercts.errors import InputError
 from infercts.harness import interrupts, summary
 from infercts.harness.diagnosis import names
+from infercts.harness.fleet import Fleet
 from infercts.harness.provenance import suite_identity
 from infercts.harness.run import MUST_PASS, RUN
 from infercts.results.files import write_result
@@ -39,7 +40,7 @@ _WORST_FIRST = [Outcome.CRASHED, Outcome.FAILED, Outcome.UNSUPPORTED, Outcome.SK
 
 
 class Recorder:
-    def __init__(self, config: pytest.Config) -> None:
+    def __init__(self, config: pytest.Config, fleet: Fleet) -> None:
         self._config, self._run = config, config.stash[RUN]
         self._started, self._clock = datetime.now(timezone.utc), time.monotonic()
         self._stack = self._run.stack()
@@ -49,8 +50,11 @@ class Recorder:
         self._pin = read_pin(config.rootpath) if self._run.claimed else None
         waivers = config.option.waivers
         self._waivers = read_waivers(waivers, [*self._run.targets, PORTABLE]) if waivers else []
-        self._obstacle = self._run.obstacle()
-        self._problems = [self._obstacle] if self._obstacle else []
+        self._fleet, self._problems = fleet, list(dict.fromkeys(fleet.problems))
+        # Workers say for themselves what keeps them from starting.
+        if not fleet.posts and not fleet.problems and (obstacle := self._run.obstacle()):
+            self._problems.append(obstacle)
+        self._cannot_start = bool(self._problems) and not fleet.posts
         self._selected: set[str] = set()
         self._cases: dict[str, Case] = {}
         self._kernels: defaultdict[str, set[str]] = defaultdict(set)
@@ -68,25 +72,25 @@ class Recorder:
     def pytest_sessionstart(self) -> Generator[None]:
         interrupts.hold()  # pytest finishes no session that has not fully started
         # Not pytest_report_header, which -q hides.
-        self._say(summary.opening(self._stack) + self._notices())
+        self._say(summary.opening(self._stack) + self._notices() + self._fleet.notices)
         return (yield)
 
     def _notices(self) -> list[str]:
         machine = self._run.machine
         if machine.card and machine.card.target.name == PORTABLE:
             return how_to_add(machine.card).splitlines()
-        if machine.unusable_driver and not self._obstacle:
+        if machine.unusable_driver and not self._cannot_start:
             return [f"WARNING: {self._run.driver_warning()}"]
         return []
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_collection(self) -> bool | None:
         interrupts.allow()
-        return True if self._obstacle else None
+        return True if self._cannot_start else None
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_runtestloop(self) -> bool | None:
-        return True if self._obstacle else None
+        return True if self._cannot_start else None
 
     def pytest_collection_finish(self, session: pytest.Session) -> None:
         self._selected.update(item.nodeid for item in session.items)
@@ -94,9 +98,10 @@ class Recorder:
     @pytest.hookimpl(optionalhook=True)
     def pytest_xdist_node_collection_finished(self, node: Any, ids: list[str]) -> None:
         self._selected.update(ids)
-        if node.doing.must_pass is not None:
-            self._config.stash[MUST_PASS] = node.doing.must_pass
-        stack = msgspec.convert(node.doing.stack | {"host": node.doing.host}, Stack)
+        doing = node.slot.doing
+        if doing.must_pass is not None:
+            self._config.stash[MUST_PASS] = doing.must_pass
+        stack = msgspec.convert(doing.stack | {"host": node.slot.post.host}, Stack)
         if stack not in self._worker_stacks:
             self._worker_stacks.append(stack)
             self._say([] if stack == self._stack else ["", *summary.opening(stack)])
@@ -156,7 +161,7 @@ class Recorder:
             error = f"ERROR: no case is named {unknown.pop()} in this selection"
             return [error], pytest.ExitCode.USAGE_ERROR
         result = judged(self._gather())
-        if result.claims or self._obstacle:
+        if result.claims or self._cannot_start:
             status = EXIT_CODES[result.verdict]
         else:
             result = waived(result, [self._run.target.name])
@@ -195,11 +200,14 @@ class Recorder:
             conditions_off=names(run.without),
             whole_suite=lists_known,
             problems=self._problems,
-            not_tested=list(NOT_TESTED),
+            not_tested=[*NOT_TESTED, *self._needs_of_models()],
             waivers=[WaiverUse(waiver=waiver) for waiver in self._waivers],
             claims=[self._claim(name, stack) for name in run.claimed],
             cases=[cases[case_id] for case_id in sorted(cases)],
         )
+
+    def _needs_of_models(self) -> list[str]:
+        return [f"{model.name}: {need}" for model in self._run.models for need in model.untested]
 
     def _claim(self, name: str, stack: Stack) -> Claim:
         assert self._pin

@@ -8,6 +8,7 @@ import shlex
 from dataclasses import dataclass, field
 from typing import Any
 
+import msgspec
 import pytest
 
 from infercts.backends import DEFAULT_BACKEND, Backend, load_backend
@@ -15,10 +16,12 @@ from infercts.errors import InputError, unknown
 from infercts.harness.diagnosis import Conditions, names
 from infercts.harness.machine import Machine, this_machine
 from infercts.harness.watchdog import BUILD_TIMEOUT, CASE_TIMEOUT, Watchdog
+from infercts.models import Shapes, read_model
 from infercts.protocol import Condition
 from infercts.results.records import Stack
 from infercts.results.regressions import Regression, read_regressions
 from infercts.targets import PORTABLE, Target, all_targets, target_named
+from infercts.targets.detect import VISIBILITY_VARIABLES
 
 REHEARSED_BY_DEFAULT = ("sm120", "cdna4")
 MUST_PASS = pytest.StashKey[dict[str, list[str]]]()  # case id to the claimed targets that need it
@@ -26,6 +29,8 @@ _CASE_SECONDS_ON_GPU, _CASE_SECONDS_ON_CPU = 300, 1800
 _BUILD_TO_CASE = 5
 _NIGHTLY_SECONDS = 60
 _MOST_SECONDS = 10**7
+_MODEL_OPTIONS = "tp", "kv_dtype", "max_len"
+_Files = tuple[dict[str, Regression], list[Shapes]]
 
 
 @dataclass
@@ -43,6 +48,7 @@ class Run:
     search_seed: int | None  # for Hypothesis alone, so that all other inputs stay as they are
     time_budget: float | None  # for each property
     regressions: dict[str, Regression]
+    models: list[Shapes]
     without: Conditions
     example: str | None
     watchdog: Watchdog
@@ -57,8 +63,11 @@ class Run:
         if qualifying and len(config.args) > 1:
             del config.args[0]  # the whole suite, beside which the user's paths would not narrow
         whole_suite = _collects_whole_suite(config)
-        if option.qualify:
-            named: tuple[str, ...] = (target_named(option.qualify).name,)
+        orders = orders_of(config)
+        if orders:
+            named: tuple[str, ...] = orders["named"]
+        elif option.qualify:
+            named = (target_named(option.qualify).name,)
         elif qualifying:
             named = (machine.card.target.name,) if machine.card else REHEARSED_BY_DEFAULT
         else:
@@ -69,6 +78,11 @@ class Run:
         dry = option.collectonly or option.setuponly or option.setupplan
         nightly = getattr(option, "hypothesis_profile", None) == "nightly"
         budget = _seconds("--time-budget", option.time_budget)
+        if orders:
+            regressions, models = msgspec.json.decode(orders["files"], type=_Files)
+        else:
+            saved = [path.expanduser() for path in option.regressions]
+            regressions, models = read_regressions(config.rootpath, saved), _models(option)
         return cls(
             config=config,
             machine=machine,
@@ -80,15 +94,19 @@ class Run:
             whole_suite=whole_suite and option.example is None,
             require_device=option.require_device,
             seed=option.seed,
-            search_seed=orders_of(config).get("search_seed", _search_seed(option, nightly)),
+            search_seed=orders.get("search_seed", _search_seed(option, nightly)),
             time_budget=budget or (_NIGHTLY_SECONDS if nightly else None),
-            regressions=read_regressions(
-                config.rootpath, [p.expanduser() for p in option.regressions]
-            ),
+            regressions=regressions,
+            models=models,
             without=_conditions(option.without),
             example=_json_text(option.example),
             watchdog=_watchdog(option.case_timeout, option.build_timeout, machine),
         )
+
+    def orders(self) -> dict[str, Any]:
+        """What a worker must not work out for itself, since its host may differ."""
+        files = msgspec.json.encode((self.regressions, self.models))
+        return {"named": self.named, "search_seed": self.search_seed, "files": files}
 
     @property
     def target(self) -> Target:
@@ -125,7 +143,14 @@ class Run:
             "rehearse on the CPU"
         )
 
-    def rerun_command(self, case_id: str, *extra: str) -> str:
+    def rerun_command(self, case_id: str, *extra: str, bound: dict[str, str] | None = None) -> str:
+        """On the very card: that which `bound` names, or else this process's."""
+        own = VISIBILITY_VARIABLES if self.machine.card else ()
+        variables = {name: os.environ[name] for name in own if name in os.environ} | (bound or {})
+        settings = [f"{name}={shlex.quote(value)}" for name, value in variables.items()]
+        return " ".join([*settings, self._rerun_command(case_id, *extra)])
+
+    def _rerun_command(self, case_id: str, *extra: str) -> str:
         options = [f"--without={name}" for name in names(self.without)] + list(extra)
         common = [f"--backend={self.backend.name}"] if self.backend.name != DEFAULT_BACKEND else []
         common += [f"--seed={self.seed}"] if self.seed else []
@@ -133,6 +158,9 @@ class Run:
         limits = zip((CASE_TIMEOUT, BUILD_TIMEOUT), given, strict=True)
         options += [f"{limit}={seconds:g}" for limit, seconds in limits if seconds]
         options += [f"--regressions={path}" for path in self.config.option.regressions]
+        if case_id.startswith("suite/models/"):
+            options += [f"--model={path}" for path in self.config.option.model]
+            options += [f"{_flag(name)}={it}" for name, it in _serving(self.config.option).items()]
         if not self.qualifying:
             path, _, name = case_id.partition("::")
             here = self.config.invocation_params.dir
@@ -167,6 +195,26 @@ def _collects_whole_suite(config: pytest.Config) -> bool:
 
 def _overrides(config: pytest.Config) -> list[str]:
     return [setting.strip() for setting in config.option.override_ini or []]
+
+
+def _flag(name: str) -> str:
+    return f"--{name.replace('_', '-')}"
+
+
+def _serving(option: Any) -> dict[str, Any]:
+    given = {name: getattr(option, name) for name in _MODEL_OPTIONS}
+    return {name: value for name, value in given.items() if value is not None}
+
+
+def _models(option: Any) -> list[Shapes]:
+    if (serving := _serving(option)) and not option.model:
+        raise InputError(f"{_flag(min(serving))} says how a model is served, so it needs --model")
+    models: dict[str, Shapes] = {}
+    for path in option.model:
+        model = read_model(path.expanduser(), **serving)
+        if models.setdefault(model.name, model) != model:
+            raise InputError(f"{path}: another --model is also named {model.name}")
+    return list(models.values())
 
 
 def _conditions(lists: list[str]) -> Conditions:

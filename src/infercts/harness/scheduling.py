@@ -6,6 +6,7 @@ card's cases at its second crash.
 
 from collections import defaultdict, deque
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -79,6 +80,9 @@ class Scheduler:
     def schedule(self) -> None:
         if self.collection_is_completed:
             for lane in self._lanes.values():
+                for node, held in lane.held.items():  # the slowest cases come first, one for each
+                    if not held and not node.shutting_down:
+                        self._send(lane, node, 1)
                 for node in lane.held:
                     self._top_up(lane, node)
 
@@ -88,15 +92,15 @@ class Scheduler:
         if node.shutting_down or len(held) > 1:
             return
         share = len(lane.waiting) // (len(lane.held) * _CHUNKS_A_WORKER)
-        count = min(max(share, 2 - len(held)), len(lane.waiting))
-        if chunk := [lane.waiting.popleft() for _ in range(count)]:
-            held += chunk
-            try:
-                node.send_runtest_some(chunk)
-            except OSError:  # it has died, and `remove_node` will take these back
-                return
+        self._send(lane, node, max(share, 2 - len(held)))
         if len(held) < 2:
             node.shutdown()
+
+    def _send(self, lane: Lane, node: Any, count: int) -> None:
+        if chunk := [lane.waiting.popleft() for _ in range(min(count, len(lane.waiting)))]:
+            lane.held[node] += chunk
+            with suppress(OSError):  # it has died, and `remove_node` will take these back
+                node.send_runtest_some(chunk)
 
     def mark_test_complete(self, node: Any, item_index: int, duration: float = 0) -> None:
         if node in self._nodes:

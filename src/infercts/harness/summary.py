@@ -5,7 +5,7 @@ from collections import Counter
 import msgspec
 
 from infercts.protocol import OPERATIONS
-from infercts.results.records import Case, Evidence, Outcome, Result, Stack, Verdict
+from infercts.results.records import NOT_TESTED, Case, Evidence, Outcome, Result, Stack, Verdict
 from infercts.results.text import claim_line, one_line
 from infercts.results.waivers import describe
 
@@ -13,7 +13,7 @@ from infercts.results.waivers import describe
 def opening(stack: Stack) -> list[str]:
     if device := stack.device:
         size = f"{device.compute_units} units, {device.memory_bytes / 2**30:.0f} GiB"
-        hardware = f"{device.name} ({device.arch}, {size})"
+        hardware = f"{device.name} ({device.arch}, {size})" + (f" {device.id}" if device.id else "")
         driver = f"{device.driver}, {device.runtime}"
     else:
         hardware, driver = "cpu (no GPU; Triton kernels are interpreted)", "none"
@@ -38,9 +38,11 @@ def closing(result: Result) -> list[str]:
     if failed := sum(case.outcome.is_failure for case in result.cases):
         lines.append(f"Failed: {failed}")
     lines += _not_run(result.cases) + _scope(result) + _waivers(result)
+    needs = [f"  {need}" for need in result.not_tested if need not in NOT_TESTED]
+    lines += ["Needed, but not tested:", *needs] if needs else []
     if not result.claims:
         return [*lines, *result.problems, "No verdict: only a bare target marker claims one."]
-    lines.append(f"Not tested: {'; '.join(result.not_tested)}")
+    lines.append(f"Not tested: {'; '.join(NOT_TESTED)}")
     for claim in result.claims:
         lines.append(claim_line(claim))
         lines += [f"  {reason}" for reason in claim.reasons]

@@ -1,4 +1,4 @@
-"""Replaces workers that die, says why they died, and gives up on a card that is dead."""
+"""Starts workers, replaces those that die, says why, and gives up on a card that is dead."""
 
 import tempfile
 import threading
@@ -11,6 +11,7 @@ import execnet
 import msgspec
 import pytest
 
+from infercts.harness.fleet import WRITE_NOTHING, Post, arguments_for, send_no_files
 from infercts.harness.run import Run
 from infercts.harness.scheduling import Scheduler
 from infercts.harness.watchdog import BUILD_TIMEOUT, CASE_TIMEOUT
@@ -23,10 +24,12 @@ _GRACE_SECONDS = 3, 30  # the least and the most, for a worker to end itself aft
 
 
 class Supervisor:
-    def __init__(self, run: Run, complain: Callable[[str], None]) -> None:
+    def __init__(self, run: Run, posts: list[Post], complain: Callable[[str], None]) -> None:
         self._run, self._config, self._complain = run, run.config, complain
         self._slots: list[Slot] = []
-        self._scheduler = Scheduler(self._slots, lambda _: "", complain)
+        self._posts = posts
+        each = self._config.option.dist == "each"
+        self._scheduler = Scheduler(self._slots, lambda s: s.post.place if each else "", complain)
         self._scratch = tempfile.TemporaryDirectory(prefix="infercts-")
         self._hung_at_first: set[str] = set()
         self._over = threading.Event()
@@ -47,17 +50,33 @@ class Supervisor:
         threading.Thread(target=self._abandon_the_unresponsive, daemon=True).start()
         return self._scheduler
 
+    def _starting(self) -> Post:
+        """xdist starts workers one at a time, in their order."""
+        return self._replacing.post if self._replacing else self._posts[len(self._slots)]
+
+    def pytest_xdist_newgateway(self, gateway: Any) -> None:
+        if self._starting().host:
+            gateway.remote_exec(WRITE_NOTHING).waitclose()
+
+    def pytest_xdist_setupnodes(self, specs: list[Any]) -> None:
+        for spec, post in zip(specs, self._posts, strict=True):
+            spec.env.update(post.gpu.variables if post.gpu else {})
+            spec.chdir = execnet.XSpec(post.spec).chdir  # xdist would make a folder on each host
+        send_no_files(
+            self._session.nodemanager, lambda: arguments_for(self._config, self._starting().kit)
+        )
+
     def pytest_configure_node(self, node: Any) -> None:
-        spec, slot = node.gateway.spec, self._replacing
+        post, slot = self._starting(), self._replacing
         # Importing a backend may build it, but only the first time.
         limit = CASE_TIMEOUT if slot else BUILD_TIMEOUT
         doing = Doing(limit, max(self._run.watchdog.limits[limit], _LEAST_START_SECONDS))
         if slot is None:
-            local = bool(spec.popen and not spec.via)
-            slot = Slot(spec, doing, Path(self._scratch.name, spec.id) if local else None)
-            slot.had_card = local and self._run.machine.card is not None
+            last_words = None if post.host else Path(self._scratch.name, node.gateway.id)
+            slot = Slot(post, doing, last_words)
+            slot.had_card = post.spec == "popen" and self._run.machine.card is not None
             self._slots.append(slot)
-        slot.node, slot.doing, node.doing = node, doing, doing
+        slot.node, slot.doing, node.slot = node, doing, slot
         if slot.last_words:
             slot.last_words.write_text("")
         channel = node.gateway.newchannel()
@@ -65,7 +84,9 @@ class Supervisor:
         node.workerinput["infercts"] = {
             "channel": channel,
             "last_words": slot.last_words and str(slot.last_words),
-            "search_seed": self._run.search_seed,
+            **self._run.orders(),
+            "card": post.gpu and post.gpu.id,
+            "neighbours": sum(other.host == post.host for other in self._posts),
             "had_card": slot.had_card,
             "hung_at_first": sorted(self._hung_at_first),
         }
@@ -97,7 +118,8 @@ class Supervisor:
             cause = heading.removeprefix("Fatal Python error: ") or "it exited or was killed"
             what = f"Its worker crashed: {cause}."
         example = msgspec.json.decode(doing.example, type=Example) if doing.example else None
-        rerun = self._run.rerun_command(report.nodeid, *([example.option] if example else []))
+        extra, gpu = [example.option] if example else [], slot.post.gpu
+        rerun = self._run.rerun_command(report.nodeid, *extra, bound=gpu.variables if gpu else None)
         report.longrepr = "\n".join([report.nodeid, what, *frames, f"Rerun: {rerun}"])
         report.infercts = {"crashed": True, "operation": doing.operation, "rerun": rerun}
         report.infercts["example"] = msgspec.to_builtins(example)
@@ -112,10 +134,12 @@ class Supervisor:
             try:
                 clone(node)
                 return
-            except (OSError, EOFError, execnet.HostNotFound) as problem:
+            except (OSError, EOFError, execnet.HostNotFound, execnet.RemoteError) as problem:
                 slot.node, fault = None, f"its host cannot be reached ({type(problem).__name__})"
-        if not any(other.node for other in self._slots if other.place == slot.place):
-            self._complain(f"the run ended early, since no worker can start: {fault}")
+        left = {other.post.place for other in self._slots if other.node}
+        if slot.post.place not in left:
+            early = "" if left else "the run ended early, since "
+            self._complain(f"{early}no worker can start on {slot.post.place}: {fault}")
         self._scheduler.schedule()
 
     def _abandon_the_unresponsive(self) -> None:

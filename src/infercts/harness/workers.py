@@ -5,6 +5,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from infercts.harness.fleet import Post
+
 _STACK_LINES = 8
 _HARNESS_FRAMES = "/_pytest/", "/pluggy/", "/execnet/", "/harness/", "/hypothesis/", "/contextlib"
 
@@ -16,7 +18,6 @@ class Doing:
     limit: str | None  # the option whose clock is running
     seconds: float | None  # that it has left, from `since`
     since: float = field(default_factory=time.monotonic)
-    host: str | None = None  # set by the controller, for a worker on another
     stack: dict[str, Any] | None = None
     must_pass: dict[str, list[str]] | None = None
     case: str | None = None
@@ -40,18 +41,13 @@ class Doing:
 class Slot:
     """A worker and, one after another, those that replace it."""
 
-    spec: Any
+    post: Post
     doing: Doing
     last_words: Path | None  # None on another host, where they go to stderr
     node: Any = None  # None once the slot is closed
     collected: bool = False
     had_card: bool = False
     failed_starts: int = 0  # in a row
-
-    @property
-    def place(self) -> str:
-        """Slots with the same place share a card."""
-        return str(self.spec.ssh or self.spec.socket or "")
 
     def read_last_words(self) -> tuple[str, list[str]]:
         """faulthandler's heading, and the frames nearest to where the case stopped."""

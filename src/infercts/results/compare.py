@@ -131,7 +131,7 @@ def _changes(old: Result, new: Result) -> Iterator[Change]:
         elif before and before.outcome.is_failure:
             yield Change(Kind.FIXED if same else Kind.UNSEEN, case_id)
         elif before:
-            yield from _grown_margin(before, after) if same else ()
+            yield from _margin_change(before, after) if same else ()
             yield from _slowdown(before, after) if _model(old) == _model(new) else ()
 
 
@@ -158,9 +158,13 @@ def _failure_kind(before: Case | None, after: Case, same_inputs: bool) -> Kind:
     return Kind.BROKE if same_inputs else Kind.NEW_INPUT
 
 
-def _grown_margin(before: Case, after: Case) -> Iterator[Change]:
+def grown_margin(was: float, now: float) -> bool:
+    return now > max(was * _MARGIN_FACTOR, was + _MARGIN_STEP)
+
+
+def _margin_change(before: Case, after: Case) -> Iterator[Change]:
     was, now = before.bound_used, after.bound_used
-    if was is not None and now is not None and now > max(was * _MARGIN_FACTOR, was + _MARGIN_STEP):
+    if was is not None and now is not None and grown_margin(was, now):
         yield Change(Kind.MARGIN, after.id, f"{was:.0%} to {now:.0%} of its bound")
 
 

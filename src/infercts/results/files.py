@@ -19,6 +19,11 @@ FAILURES = "failures"
 CARD_PREFIX, SHELF_PREFIX = "card-", "earlier-"
 
 
+def written_in(folder: Path) -> list[Path]:
+    names = RESULT, JUNIT, REPORT, SUMS, FAILURES, f"{CARD_PREFIX}[0-9]*"
+    return [path for name in names for path in folder.glob(name)]
+
+
 def prepare_folder(folder: Path) -> Path | None:
     """Make sure that a result can be written there. Returns where an earlier one has moved.
 
@@ -27,9 +32,7 @@ def prepare_folder(folder: Path) -> Path | None:
     try:
         folder.mkdir(parents=True, exist_ok=True)
         tempfile.TemporaryFile(dir=folder).close()
-        names = RESULT, JUNIT, REPORT, SUMS, FAILURES, f"{CARD_PREFIX}[0-9]*"
-        earlier = [path for name in names for path in folder.glob(name)]
-        if not earlier:
+        if not (earlier := written_in(folder)):
             return None
         shelves = (folder / f"{SHELF_PREFIX}{number}" for number in itertools.count(1))
         shelf = next(shelf for shelf in shelves if not shelf.exists())

@@ -64,7 +64,7 @@ def _judge(result: Result, claim: Claim, cases: list[Case]) -> tuple[Verdict, li
     if not executed and not result.problems:
         gaps.append("no case ran the backend")
     device = result.stack.device
-    if device is None or device.arch != claim.arch:
+    if not any(stack.device and stack.device.arch == claim.arch for stack in result.all_stacks):
         if gaps:
             return Verdict.INCOMPLETE, gaps
         where = f"{device.name} ({device.arch})" if device else "the CPU"

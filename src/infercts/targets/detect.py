@@ -1,6 +1,8 @@
 """Which GPU this process has, and which target that is."""
 
 import ctypes
+import os
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, Literal
 
@@ -9,6 +11,8 @@ import msgspec
 from infercts.targets import FOLDER_VARIABLE, PORTABLE, Target, all_targets, as_yaml
 
 _DRIVER_NODES = {"/dev/nvidiactl": "NVIDIA", "/dev/kfd": "AMD"}
+_CUDA, _HIP = "CUDA_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES"
+VISIBILITY_VARIABLES = "ROCR_VISIBLE_DEVICES", _HIP, _CUDA
 _REPORTED = "description", "warp_size", "shared_memory_bytes", "compute_units"
 
 
@@ -26,6 +30,24 @@ def detect_card() -> Card | None:
     if not torch.cuda.is_available():
         return None
     return describe_card(torch.cuda.get_device_properties(0), rocm=bool(torch.version.hip))
+
+
+def bindings() -> list[dict[str, str]]:
+    """For each visible card, the variables with which a new process sees that card alone."""
+    import torch
+
+    return bindings_of(torch.cuda.device_count(), os.environ, rocm=bool(torch.version.hip))
+
+
+def bindings_of(count: int, environment: Mapping[str, str], *, rocm: bool) -> list[dict[str, str]]:
+    if count == 1:
+        return [{}]
+    # HIP numbers the cards that ROCR_VISIBLE_DEVICES leaves, and reads CUDA's variable if it has
+    # none of its own.
+    names = [_HIP, *[_CUDA] * (_CUDA in environment)] if rocm else [_CUDA]
+    listed = next((environment[name] for name in names if environment.get(name)), None)
+    entries = listed.split(",")[:count] if listed else map(str, range(count))
+    return [dict.fromkeys(names, entry.strip()) for entry in entries]
 
 
 def describe_card(properties: Any, *, rocm: bool) -> Card:
