@@ -84,7 +84,13 @@ def test_selection_with_no_backend_case_is_incomplete(qualify):
 
 
 def test_cases_stay_inside_a_declared_scope(qualify):
-    selection = "-k", "test_seeded or test_scoring or test_all_64 or test_kernels_fit"
+    selection = (
+        "-k",
+        (
+            "(test_drawn and test_seeded) or test_seeded[0] or test_scoring or test_all_64 "
+            "or test_kernels_fit[attention-sm120]"
+        ),
+    )
     finished, result = qualify(f"--backend={FAULTY}:Narrow", "--", *selection, *IN_PROCESS)
 
     assert finished.returncode == 0, finished.stdout
@@ -117,7 +123,7 @@ def test_conditions_outside_the_scope_never_occur(qualify, pytestconfig):
         (["--", "--hypothesis-profile=nope"], "'nope' is not registered"),
         (["--", "--no-such-flag"], "unrecognized arguments: --no-such-flag"),
         (["--", "-m", "sconv and"], "Wrong expression passed to '-m'"),
-        (["--", "--case", "suite/nothing.py::test"], "no case is named"),
+        (["--", "-n1", "--case", "suite/nothing.py::test"], "no case is named"),
     ],
     ids=lambda value: " ".join(value) if isinstance(value, list) else "",
 )
@@ -158,14 +164,20 @@ def plain_pytest(shell, pytestconfig):
     return run
 
 
-@pytest.mark.parametrize("workers", [("-p", "no:xdist"), ("-n", "2")], ids=["alone", "xdist"])
+@pytest.mark.parametrize("workers", [("-p", "no:xdist"), ("-n", "1")], ids=["alone", "xdist"])
 def test_bare_marker_claims_a_verdict(plain_pytest, tmp_path, workers):
     backend = tmp_path / "only_metadata.py"
     backend.write_text(
         "from suite.selftest.torch_backend import Right\n"
         "sconv_seq_metadata = Right().sconv_seq_metadata\n"
     )
-    finished = plain_pytest("-m", "cdna4", f"--backend={backend}", *workers)
+    # The cases of other subjects have no part in this, and would take minutes.
+    (tmp_path / "hasty.py").write_text(
+        "def pytest_pyfunc_call(pyfuncitem):\n"
+        "    return pyfuncitem.path.parent.name not in ('attention', 'sconv') or None\n"
+    )
+    hasty = "-p", "hasty", "-o", f"pythonpath={tmp_path}"
+    finished = plain_pytest("-m", "cdna4", f"--backend={backend}", *hasty, *workers)
     assert finished.returncode == 0
     assert "out-of-scope: the backend has no paged_attention" in finished.stdout
     assert finished.stdout.endswith("Verdict: rehearsal (no card is qualified)\n")

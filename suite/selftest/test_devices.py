@@ -75,7 +75,11 @@ def test_each_device_shows_the_odd_one_out(command, monkeypatch, pytestconfig, t
     for name in [name for name in os.environ if name.startswith("PYTEST_XDIST")]:
         monkeypatch.delenv(name)
     monkeypatch.setenv("TRITON_INTERPRET", "1")
-    only = pytestconfig.rootpath / METADATA, "-k", "8x1", "-n", "0", "--hypothesis-profile=nightly"
+    only = (
+        pytestconfig.rootpath / f"{METADATA}::test_metadata[8x1]",
+        "-n0",
+        "--hypothesis-profile=nightly",
+    )
     backend = "--backend=suite.selftest.harmful_backends:WrongOnCard6"
 
     status, said = command("qualify", "--each-device", backend, "--out=out", "--", *only)

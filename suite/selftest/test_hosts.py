@@ -76,9 +76,8 @@ def remote(ssh_config, tmp_path):
 def test_remote_worker_reports_its_own_stack_and_is_replaced(qualify, remote, tmp_path):
     backend = "--backend=suite.selftest.harmful_backends:CrashesOverSsh"
     workers = "--tx=popen", remote("near") + "//env:SWITCH=there", remote("down"), "--dist=each"
-    finished, result = qualify(
-        backend, "--", KIT / METADATA, "-k", "8x1 or 500x1", *workers, SSH_CONNECTION=""
-    )
+    cases = [KIT / f"{METADATA}::test_metadata[{name}]" for name in ("8x1", "500x1")]
+    finished, result = qualify(backend, "--", *cases, *workers, SSH_CONNECTION="")
 
     stacks = [result["stack"], *result["other_stacks"]]
     switches = {stack["host"]: stack["switches"]["SWITCH"] for stack in stacks}

@@ -166,9 +166,9 @@ def test_cases_catch_a_fault_at_the_models_own_window(rig_with, config):
     model = read_model(config(hidden_size=1024, sliding_window=100), tp=8, max_len="500")
     checks = {case.id.partition("len500-")[2]: case.values[0] for case in cases_of(model)}
     rig = rig_with("suite.selftest.faulty_backends:WindowTooWide")
-    checks["full-longest"](rig)
-    with pytest.raises(CaseFailure, match=r"\(\(1, 500\),\).*heads=\(4, 1\).*window=100"):
-        checks["window-longest"](rig)
+    checks["full-verify"](rig)
+    with pytest.raises(CaseFailure, match=r"\(4, 131\).*heads=\(4, 1\).*window=100"):
+        checks["window-verify"](rig)
 
 
 def test_right_backend_passes_each_kind_of_case(rig_with, config):

@@ -6,7 +6,6 @@ import tempfile
 from collections.abc import Sequence
 
 from infercts.harness import interrupts
-from infercts.harness.provenance import KIT
 
 BAD_USAGE = 2
 
@@ -16,6 +15,8 @@ def run_suite(arguments: Sequence[str]) -> int:
     os.environ["PYTHONDONTWRITEBYTECODE"] = "1"
     interrupts.hold()  # so that even a job that is cancelled at once gets its result
     import pytest
+
+    from infercts.harness.provenance import KIT  # here, since every command imports this module
 
     location = ["-c", str(KIT / "pyproject.toml"), f"--rootdir={KIT}", str(KIT / "suite")]
     with tempfile.TemporaryDirectory(prefix="infercts-") as scratch:

@@ -35,6 +35,7 @@ class Containment:
             self._watchdog.see_triton_builds()
         if not orders:
             return
+        self._watchdog.tell(limits=self._watchdog.limits)
         self._watchdog.built.update(orders["hung_at_first"])
         fault = run.machine.probe()
         if orders["had_card"] and not run.machine.card:

@@ -35,11 +35,12 @@ class Host(msgspec.Struct, frozen=True):
 def visible_gpus() -> list[Gpu]:
     if this_machine().card is None:
         return []
-    found = []
+    found: list[Gpu] = []
     for number, variables in enumerate(bindings()):
         try:
             card = torch.cuda.get_device_properties(number)
             name, model = str(getattr(card, "uuid", variables)), card.name
+            name += f"/{number}" * any(name == gpu.id for gpu in found)  # partitions of one card
             found.append(Gpu(name, model, torch.cuda.mem_get_info(number)[0], variables))
         except RuntimeError:
             found.append(Gpu(str(variables), found[0].model if found else "", None, variables))

@@ -158,6 +158,8 @@ class Run:
         limits = zip((CASE_TIMEOUT, BUILD_TIMEOUT), given, strict=True)
         options += [f"{limit}={seconds:g}" for limit, seconds in limits if seconds]
         options += [f"--regressions={path}" for path in self.config.option.regressions]
+        if case_id.startswith("suite/memory/"):
+            options += [f"--allocator-logs={path}" for path in self.config.option.allocator_logs]
         if case_id.startswith("suite/models/"):
             options += [f"--model={path}" for path in self.config.option.model]
             options += [f"{_flag(name)}={it}" for name, it in _serving(self.config.option).items()]

@@ -110,7 +110,7 @@ class Supervisor:
         # With no last words, only the time tells a hang from a crash.
         hung = heading.startswith("Timeout") if heading else doing.share_of_limit_used() > 0.9
         if hung and doing.limit:
-            seconds = self._run.watchdog.limits[doing.limit]
+            seconds = doing.limits[doing.limit]
             what = f"It hung: it was still running after {doing.limit}={seconds:g} seconds."
             if doing.limit == BUILD_TIMEOUT and doing.operation:
                 self._hung_at_first.add(doing.operation)

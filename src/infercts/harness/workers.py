@@ -18,6 +18,7 @@ class Doing:
     limit: str | None  # the option whose clock is running
     seconds: float | None  # that it has left, from `since`
     since: float = field(default_factory=time.monotonic)
+    limits: dict[str, float] = field(default_factory=dict)  # its own, which depend on its card
     stack: dict[str, Any] | None = None
     must_pass: dict[str, list[str]] | None = None
     case: str | None = None

@@ -31,7 +31,7 @@ _GEMMA_3 = {
     "max_position_embeddings": 131072,
 }
 _WINDOW_IN_EVERY_LAYER = "mistral", "mixtral", "phi3", "phimoe", "starcoder2"
-_SINKS_IN_EVERY_LAYER = "gpt_oss", "deepseek_v4"
+_SINKS_IN_EVERY_LAYER = "gpt_oss", "deepseek_v4", "granite_swa", "granitemoe_swa"
 _ENCODERS = "bert", "roberta", "xlm-roberta", "distilbert", "modernbert"
 _RECURRENT_KEY = re.compile(r"mamba|ssm_|^linear_(attn|conv|key)|^conv_L_cache$|^state_size$")
 _EXPERTS_KEY = re.compile(r"(moe_)?n(um)?_(local_|routed_)?experts")

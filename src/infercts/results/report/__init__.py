@@ -38,7 +38,8 @@ def as_html(result: Result) -> str:
     page = pages.get_template("page.html").render(
         result=result,
         meaning=_MEANINGS[result.verdict],
-        not_tested=result.not_tested or NOT_TESTED,
+        not_tested=NOT_TESTED,
+        needs=[need for need in result.not_tested if need not in NOT_TESTED],
         columns=_COLUMNS,
         subjects=_by_subject(result.cases),
         failures=sorted(failures, key=lambda case: case.is_excused)[:_MOST_FAILURES],
