@@ -31,4 +31,5 @@ def pytest_pyfunc_call(pyfuncitem):
     time.sleep(PERF_SECONDS if is_perf else 0.5)
     with Path("noted").open("a") as file:
         print(json.dumps([os.environ[VARIABLE], began, time.monotonic(), is_perf]), file=file)
+    pyfuncitem.user_properties += [("microseconds", 1.5), ("noise_microseconds", float("nan"))]
     return True

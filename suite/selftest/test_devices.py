@@ -59,7 +59,8 @@ def test_workers_are_bound_and_a_perf_case_waits_untimed_for_its_card(
     cases = [f"{METADATA}::test_metadata[{name}]" for name in ("8x1", "500x1", "1", "4x2")]
     options = "-p", "suite.selftest.fake_cards", "-p", "no:cacheprovider", "-n", "4", "--dist=each"
     limit = f"--case-timeout={1.9 * PERF_SECONDS}"
-    finished = shell("pytest", *(pytestconfig.rootpath / case for case in cases), *options, limit)
+    paths = [pytestconfig.rootpath / case for case in cases]
+    finished = shell("pytest", *paths, *options, limit, "--result-dir=out")
 
     assert finished.returncode == 0, finished.stdout
     assert "1 fewer workers start, since each needs 6 GiB free" in finished.stdout
@@ -68,6 +69,8 @@ def test_workers_are_bound_and_a_perf_case_waits_untimed_for_its_card(
     for (_, _, end, was_perf), (_, start, _, is_perf) in pairwise(noted[:4]):
         assert end <= start or not (was_perf or is_perf)
     assert max(start for _, start, _, is_perf in noted[4:] if is_perf) < noted[3][2]
+    recorded = json.loads((tmp_path / "out" / "result.json").read_text())["cases"]
+    assert [case["figures"] for case in recorded] == [{"microseconds": 1.5}] * 4
 
 
 def test_each_device_shows_the_odd_one_out(command, monkeypatch, pytestconfig, tmp_path):

@@ -157,6 +157,7 @@ def test_no_earlier_result_is_overwritten(tmp_path):
     [
         ('"format": 1', '"format": 2', "`format` is 2, and this release reads 1"),
         ('"format": 1,', "", "it has no `format`"),
+        ('"seconds": 0', '"seconds": NaN', "at `$.seconds`"),
         ('"claims"', "claims", "line 4 column 2"),
         ('"outcome": "failed"', '"outcome": "fine"', "'fine' - at `$.cases[1].outcome`"),
         ('"id": "b"', '"id": "a"', "'a' is listed twice - at `$.cases[0]`"),

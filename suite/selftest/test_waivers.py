@@ -114,7 +114,7 @@ def test_version_is_read_as_text(tmp_path):
             "",
             r"missing required field `expires` - at `\$.waivers\[0\]`",
         ),
-        ("2030-06-15", "15/06/2030", r"date.* at `\$.waivers\[0\].expires`"),
+        ("2030-06-15", "15/06/2030", r"date, not YYYY-MM-DD - at `\$.waivers\[0\].expires`"),
         ("reason: why", "reason: ''", r"at `\$.waivers\[0\].reason`"),
         ("reason", "raeson", "unknown field `raeson`"),
         ("sm90", "sm9", "unknown target 'sm9' .did you mean 'sm90'"),

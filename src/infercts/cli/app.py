@@ -1,5 +1,7 @@
 """Gathers the commands."""
 
+import io
+import sys
 from importlib import metadata
 from typing import Annotated
 
@@ -42,3 +44,5 @@ def _options(
     ] = False,
 ) -> None:
     """A conformance test suite for LLM inference hardware."""
+    if isinstance(sys.stdout, io.TextIOWrapper):  # a CI job may have an ASCII locale
+        sys.stdout.reconfigure(errors="backslashreplace")

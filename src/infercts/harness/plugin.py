@@ -3,6 +3,7 @@
 These hooks run in every process. `recorder` gathers the reports, in the controller alone.
 """
 
+import math
 import sys
 from collections.abc import Generator
 from pathlib import Path
@@ -157,13 +158,15 @@ def _facts(item: pytest.Item, rig: Rig | None) -> dict[str, Any]:
         evidence = Evidence.RECORDED
     # A case with no rig gives its figures to pytest's `record_property`.
     figures = {name: value for name, value in item.user_properties if type(value) in (int, float)}
-    facts: dict[str, Any] = {"evidence": evidence, "figures": figures}
+    facts: dict[str, Any] = {"evidence": evidence}
     if card and evidence is Evidence.SILICON:
         facts["arch"] = card.target.arch
     if rig:
         figures.update(rig.figures)
         facts |= {"operation": rig.operation, "bound_used": rig.bound_used, "builds": rig.builds}
         facts |= {"skipped_as": rig.skipped_as, "kernels": sorted(rig.kernels)}
+    # JSON has no NaN, and one would cost the whole result.
+    facts["figures"] = {name: float(x) for name, x in figures.items() if math.isfinite(x)}
     return dict(msgspec.to_builtins(facts))
 
 

@@ -32,7 +32,8 @@ def find_results(path: Path) -> list[Path]:
 
 def read_result(path: Path) -> Result:
     try:
-        fields = json.loads(path.read_bytes())  # its errors have line numbers; msgspec's do not
+        # Its errors have line numbers; msgspec's do not. As text, NaN is refused with its place.
+        fields = json.loads(path.read_bytes(), parse_constant=str)
         if not isinstance(fields, dict) or "format" not in fields:
             raise ValueError("it has no `format`, so it is no infercts result")
         if fields["format"] != FORMAT:

@@ -20,7 +20,12 @@ class _File(msgspec.Struct, forbid_unknown_fields=True):
 
 
 def read_waivers(path: Path, targets: Collection[str]) -> list[Waiver]:
-    waivers = read_yaml(path, _File).waivers or []
+    try:
+        waivers = read_yaml(path, _File).waivers or []
+    except InputError as problem:
+        raise InputError(
+            str(problem).replace("RFC3339 encoded date", "date, not YYYY-MM-DD")
+        ) from None
     for index, waiver in enumerate(waivers):
         for name in listed(waiver.target):
             if name not in targets:

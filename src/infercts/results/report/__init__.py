@@ -5,6 +5,7 @@ from collections.abc import Iterable
 
 import jinja2
 
+from infercts.protocol import OPERATIONS
 from infercts.results.records import NOT_TESTED, Case, Evidence, Outcome, Result, Verdict
 from infercts.results.report import plots
 from infercts.results.text import printable
@@ -40,6 +41,7 @@ def as_html(result: Result) -> str:
         meaning=_MEANINGS[result.verdict],
         not_tested=NOT_TESTED,
         needs=[need for need in result.not_tested if need not in NOT_TESTED],
+        operations=OPERATIONS,
         columns=_COLUMNS,
         subjects=_by_subject(result.cases),
         failures=sorted(failures, key=lambda case: case.is_excused)[:_MOST_FAILURES],
