@@ -157,7 +157,7 @@ def _facts(item: pytest.Item, rig: Rig | None) -> dict[str, Any]:
     if item.get_closest_marker("recorded"):
         evidence = Evidence.RECORDED
     # A case with no rig gives its figures to pytest's `record_property`.
-    figures = {name: value for name, value in item.user_properties if type(value) in (int, float)}
+    figures = {name: x for name, x in item.user_properties if isinstance(x, int | float)}
     facts: dict[str, Any] = {"evidence": evidence}
     if card and evidence is Evidence.SILICON:
         facts["arch"] = card.target.arch
