@@ -33,6 +33,7 @@ def shell(tmp_path, pytestconfig):
 
     def run(*command, cwd=tmp_path, **variables):
         environment = {k: v for k, v in os.environ.items() if not k.startswith("PYTEST_")}
+        environment["PYTEST_ADDOPTS"] = "--assert=plain"  # rewriting takes each process seconds
         environment.pop("TRITON_INTERPRET", None)
         if installed_driver():
             environment["TRITON_INTERPRET"] = "1"

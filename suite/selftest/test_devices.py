@@ -78,6 +78,7 @@ def test_each_device_shows_the_odd_one_out(command, monkeypatch, pytestconfig, t
     for name in [name for name in os.environ if name.startswith("PYTEST_XDIST")]:
         monkeypatch.delenv(name)
     monkeypatch.setenv("TRITON_INTERPRET", "1")
+    monkeypatch.setenv("PYTEST_ADDOPTS", "--assert=plain")
     only = (
         pytestconfig.rootpath / f"{METADATA}::test_metadata[8x1]",
         "-n0",

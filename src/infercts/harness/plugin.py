@@ -3,6 +3,7 @@
 These hooks run in every process. `recorder` gathers the reports, in the controller alone.
 """
 
+import gc
 import math
 import sys
 from collections.abc import Generator
@@ -53,6 +54,7 @@ def pytest_configure(config: pytest.Config) -> None:
     if config.option.help or config.option.version:
         return
     run = _run(config)
+    gc.freeze()  # or each full collection, and the exit, would walk all of torch's objects
     if profile := getattr(config.option, "hypothesis_profile", None):
         try:
             hypothesis.settings.get_profile(profile)
