@@ -119,5 +119,7 @@ def test_odd_one_is_held_against_most_cards_of_its_own_model():
     }
 
 
-def test_failure_on_every_card_makes_none_odd():
+def test_failure_on_every_card_or_a_cancelled_job_makes_none_odd():
+    cut_short = {name: result(case(name), problems=["stopped"]) for name in ("passed", "not-run")}
+    assert odd_ones(cut_short) == {}
     assert odd_ones({card: result(case("failed")) for card in "abc"}) == {}

@@ -45,6 +45,8 @@ def qualify_each(
     for name, (status, said) in ended.items():
         lost = [f"{name}: no result; its run ended with status {status}", said]
         print(*(_about(name, results[name]) if name in results else lost), sep="\n")
+    for needs in dict.fromkeys("; ".join(result.not_tested) for result in results.values()):
+        print(one_line(f"Not tested: {needs}"))
     print(*_odd_ones(results), sep="\n")
     verdicts = [results[name].verdict if name in results else Verdict.INCOMPLETE for name in names]
     worst = min(verdicts, key=lambda verdict: verdict.rank)

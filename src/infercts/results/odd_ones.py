@@ -40,7 +40,8 @@ def _by_case(peers: Mapping[str, Result]) -> Iterator[tuple[str, str]]:
     runs: defaultdict[str, dict[str, Case]] = defaultdict(dict)
     for card, result in peers.items():
         for case in result.cases:
-            runs[case.id][card] = case
+            if case.outcome is not Outcome.NOT_RUN:  # a cancelled job stops each card elsewhere
+                runs[case.id][card] = case
     for case_id, cases in sorted(runs.items()):
         counts = Counter(case.outcome for case in cases.values())
         # In a tie, the card on which the case passed is the sound one.
