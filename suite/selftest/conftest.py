@@ -1,4 +1,5 @@
 import dataclasses
+import json
 import os
 import subprocess
 import sys
@@ -6,6 +7,7 @@ import sys
 import pytest
 
 from infercts.backends import load_backend
+from infercts.cli import start
 from infercts.protocol import Condition
 from infercts.targets.detect import installed_driver
 
@@ -31,6 +33,7 @@ def shell(tmp_path, pytestconfig):
 
     def run(*command, cwd=tmp_path, **variables):
         environment = {k: v for k, v in os.environ.items() if not k.startswith("PYTEST_")}
+        environment["PYTEST_ADDOPTS"] = "--assert=plain"  # rewriting takes each process seconds
         environment.pop("TRITON_INTERPRET", None)
         if installed_driver():
             environment["TRITON_INTERPRET"] = "1"
@@ -46,6 +49,30 @@ def shell(tmp_path, pytestconfig):
             timeout=600,
             check=False,
         )
+
+    return run
+
+
+@pytest.fixture
+def qualify(shell, tmp_path):
+    def run(*arguments, **variables):
+        finished = shell("infercts", "qualify", "--out", "out", *arguments, **variables)
+        assert (tmp_path / "out" / "result.json").exists(), finished.stdout
+        return finished, json.loads((tmp_path / "out" / "result.json").read_text())
+
+    return run
+
+
+@pytest.fixture
+def command(monkeypatch, capsys, tmp_path):
+    """Runs, in this process, a command that needs no pytest. Gives its status and output."""
+
+    def run(*arguments):
+        monkeypatch.chdir(tmp_path)
+        monkeypatch.setattr(sys, "argv", ["infercts", *map(str, arguments)])
+        with pytest.raises(SystemExit) as ended:
+            start.main()
+        return ended.value.code, "".join(capsys.readouterr())
 
     return run
 

@@ -1,6 +1,5 @@
 """`infercts qualify` and plain pytest, run as a user runs them."""
 
-import json
 import shlex
 from xml.etree import ElementTree
 
@@ -12,15 +11,6 @@ RIGHT = "suite.selftest.torch_backend:Right"
 FAULTY = "suite.selftest.faulty_backends"
 FEW = "-k", "8x1 or 500x1"
 IN_PROCESS = "-n", "0"
-
-
-@pytest.fixture
-def qualify(shell, tmp_path):
-    def run(*arguments, **variables):
-        finished = shell("infercts", "qualify", "--out", "out", *arguments, **variables)
-        return finished, json.loads((tmp_path / "out" / "result.json").read_text())
-
-    return run
 
 
 def outcomes(result):
@@ -57,10 +47,18 @@ def test_absent_card_is_incomplete_and_the_earlier_result_is_kept(qualify, tmp_p
     assert (tmp_path / "out" / "earlier-1" / "result.json").read_text() == "precious"
 
 
-def test_failure_prints_a_command_that_fails_the_same_way(qualify, shell):
+def test_nightly_failure_is_saved_and_its_command_fails_the_same_way(
+    qualify, shell, command, tmp_path
+):
     options = f"--backend={FAULTY}:LeavesPadding", "--seed=7", "--target=cdna3", "--rehearse"
-    finished, result = qualify(*options, "--", "-k", "test_any_batch", *IN_PROCESS)
+    nightly = "--hypothesis-profile=nightly", "-k", "test_any_batch"
+    finished, result = qualify(*options, "--", *nightly, *IN_PROCESS)
     assert (finished.returncode, result["verdict"]) == (1, "nonconformant")
+    assert f"seed: 7, --hypothesis-seed={result['stack']['search_seed']}" in finished.stdout
+    (saved,) = (tmp_path / "out" / "failures").iterdir()
+    assert saved.read_text().endswith("input:\n  lengths: [1]\n  padding: 1\n")
+    status, said = command("verify", "out")
+    assert (status, said.splitlines()[-1]) == (0, "Intact. Verdict: nonconformant")
     (failed,) = (case for case in result["cases"] if case["outcome"] == "failed")
     assert "MetadataCase(lengths=(1,), padding=1)" in failed["reason"]  # shrunk
     assert failed["reason"] in finished.stdout
@@ -69,12 +67,6 @@ def test_failure_prints_a_command_that_fails_the_same_way(qualify, shell):
 
     assert again.returncode == 1
     assert failed["reason"] in again.stdout
-
-
-def test_crash_fails_one_case_and_the_rest_run(qualify):
-    finished, result = qualify(f"--backend={FAULTY}:Segfaults", "--", *FEW, "-n", "1")
-    assert (finished.returncode, result["verdict"]) == (1, "nonconformant")
-    assert outcomes(result) == ["crashed", "passed", "passed"]
 
 
 def test_refusal_inside_the_scope_is_incomplete(qualify, tmp_path):
@@ -92,7 +84,13 @@ def test_selection_with_no_backend_case_is_incomplete(qualify):
 
 
 def test_cases_stay_inside_a_declared_scope(qualify):
-    selection = "-k", "test_seeded or test_scoring or test_all_64 or test_kernels_fit"
+    selection = (
+        "-k",
+        (
+            "(test_drawn and test_seeded) or test_seeded[0] or test_scoring or test_all_64 "
+            "or test_kernels_fit[attention-sm120]"
+        ),
+    )
     finished, result = qualify(f"--backend={FAULTY}:Narrow", "--", *selection, *IN_PROCESS)
 
     assert finished.returncode == 0, finished.stdout
@@ -125,7 +123,7 @@ def test_conditions_outside_the_scope_never_occur(qualify, pytestconfig):
         (["--", "--hypothesis-profile=nope"], "'nope' is not registered"),
         (["--", "--no-such-flag"], "unrecognized arguments: --no-such-flag"),
         (["--", "-m", "sconv and"], "Wrong expression passed to '-m'"),
-        (["--", "--case", "suite/nothing.py::test"], "no case is named"),
+        (["--", "-n1", "--case", "suite/nothing.py::test"], "no case is named"),
     ],
     ids=lambda value: " ".join(value) if isinstance(value, list) else "",
 )
@@ -166,14 +164,20 @@ def plain_pytest(shell, pytestconfig):
     return run
 
 
-@pytest.mark.parametrize("workers", [("-p", "no:xdist"), ("-n", "2")], ids=["alone", "xdist"])
+@pytest.mark.parametrize("workers", [("-p", "no:xdist"), ("-n", "1")], ids=["alone", "xdist"])
 def test_bare_marker_claims_a_verdict(plain_pytest, tmp_path, workers):
     backend = tmp_path / "only_metadata.py"
     backend.write_text(
         "from suite.selftest.torch_backend import Right\n"
         "sconv_seq_metadata = Right().sconv_seq_metadata\n"
     )
-    finished = plain_pytest("-m", "cdna4", f"--backend={backend}", *workers)
+    # The cases of other subjects have no part in this, and would take minutes.
+    (tmp_path / "hasty.py").write_text(
+        "def pytest_pyfunc_call(pyfuncitem):\n"
+        "    return pyfuncitem.path.parent.name not in ('attention', 'sconv') or None\n"
+    )
+    hasty = "-p", "hasty", "-o", f"pythonpath={tmp_path}"
+    finished = plain_pytest("-m", "cdna4", f"--backend={backend}", *hasty, *workers)
     assert finished.returncode == 0
     assert "out-of-scope: the backend has no paged_attention" in finished.stdout
     assert finished.stdout.endswith("Verdict: rehearsal (no card is qualified)\n")

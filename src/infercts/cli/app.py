@@ -1,14 +1,19 @@
 """Gathers the commands."""
 
+import io
+import sys
 from importlib import metadata
 from typing import Annotated
 
 import typer
 
+from infercts.cli.compare import compare_
 from infercts.cli.compile import compile_
 from infercts.cli.faults import faults
 from infercts.cli.qualify import qualify
+from infercts.cli.report import report
 from infercts.cli.start import MEMORY_COMMANDS
+from infercts.cli.verify import verify
 
 app = typer.Typer(
     add_completion=False,
@@ -18,6 +23,9 @@ app = typer.Typer(
 )
 app.command()(qualify)
 app.command("compile")(compile_)
+app.command("compare")(compare_)
+app.command()(verify)
+app.command()(report)
 app.command()(faults)
 for _name, _summary in MEMORY_COMMANDS.items():
     app.command(_name, help=_summary)(lambda: None)  # for --help alone, since `start` runs them
@@ -36,3 +44,5 @@ def _options(
     ] = False,
 ) -> None:
     """A conformance test suite for LLM inference hardware."""
+    if isinstance(sys.stdout, io.TextIOWrapper):  # a CI job may have an ASCII locale
+        sys.stdout.reconfigure(errors="backslashreplace")

@@ -6,24 +6,26 @@ import os
 import platform
 from dataclasses import dataclass
 
+import hypothesis
 import msgspec
 import torch
 
 from infercts.backends import Backend
 from infercts.harness import interpreter
+from infercts.harness.provenance import backend_digest
+from infercts.results.privacy import switch_value
 from infercts.results.records import Device, Stack
 from infercts.targets import Target
 from infercts.targets.detect import Card, detect_card, driver_version, installed_driver
 
-# A case holds a pool of 4.6 GiB, and a worker's context 0.7 GiB. The few with two wait their turn.
-_WORKER_DEVICE_BYTES = 6 * 2**30
-_MOST_WORKERS, _MOST_THREADS = 16, 8
+_MOST_THREADS = 8
 
 
 @dataclass(frozen=True)
 class Machine:
     card: Card | None  # None where cases run on the CPU
     unusable_driver: str | None = None  # the vendor of a driver whose GPU torch does not see
+    fault: str | None = None  # the error that a GPU gave when it was asked what it is
 
     @property
     def device(self) -> torch.device:
@@ -46,12 +48,14 @@ class Machine:
             fp4_dot=fp4_dot,
         )
 
-    def workers(self) -> int:
-        most = min(cores(), _MOST_WORKERS)
-        if self.card is None:
-            return most
-        free_bytes, _ = torch.cuda.mem_get_info()
-        return max(1, min(most, free_bytes // _WORKER_DEVICE_BYTES))
+    def probe(self) -> str | None:
+        """Why the card cannot do even the simplest work."""
+        try:
+            if self.card and (total := int(torch.ones(64, device=self.device).sum())) != 64:
+                return f"it sums 64 ones to {total}"
+        except RuntimeError as problem:
+            return _first_line(problem)
+        return self.fault
 
     def is_broken(self) -> bool:
         """After a fault on the device, every later call in this process fails too."""
@@ -62,7 +66,7 @@ class Machine:
             return True
         return False
 
-    def stack(self, backend: Backend, seed: int) -> Stack:
+    def stack(self, backend: Backend, seed: int, search_seed: int | None) -> Stack:
         device = None
         if self.card:
             own = self.card.target
@@ -74,6 +78,8 @@ class Machine:
                 memory_bytes=self.card.memory_bytes,
                 driver=driver_version(self.card),
                 runtime=f"{'ROCm' if own.is_amd else 'CUDA'} {runtime}",
+                id=self.card.id,
+                pci=self.card.pci,
             )
         return Stack(
             device=device,
@@ -82,9 +88,16 @@ class Machine:
             python=platform.python_version(),
             backend=backend.name,
             backend_version=backend.version,
-            switches={name: os.environ.get(name) for name in backend.switches},
+            backend_digest=backend_digest(backend.implementation),
+            switches={name: switch_value(name, os.environ.get(name)) for name in backend.switches},
             seed=seed,
+            search_seed=search_seed,
+            hypothesis=hypothesis.__version__,
         )
+
+
+def _first_line(problem: Exception) -> str:
+    return str(problem).strip().partition("\n")[0] or type(problem).__name__
 
 
 def cores() -> int:
@@ -103,10 +116,14 @@ def this_machine() -> Machine:
     # With a thread on every core, one busy core slows each small operation a hundredfold.
     torch.set_num_threads(max(1, min(cores() // 2, _MOST_THREADS, torch.get_num_threads())))
     on_purpose = os.environ.get("TRITON_INTERPRET", "").lower() in ("1", "true", "on", "yes", "y")
-    if on_purpose:
-        os.environ["TRITON_INTERPRET"] = "1"
-    elif card := detect_card():
-        return Machine(card)
+    fault = None
+    try:
+        if on_purpose:
+            os.environ["TRITON_INTERPRET"] = "1"
+        elif card := detect_card():
+            return Machine(card)
+    except RuntimeError as problem:
+        fault = _first_line(problem)
     if has_triton():
         interpreter.install()
-    return Machine(None, None if on_purpose else installed_driver())
+    return Machine(None, None if on_purpose else installed_driver(), fault)

@@ -20,7 +20,7 @@ from infercts.harness.run import RUN
 from infercts.harness.stage import ODD_TURNS, Stage
 from infercts.protocol import Condition, Scope, Unsupported
 from infercts.results.builds import Build
-from infercts.results.records import Evidence, Outcome
+from infercts.results.records import Evidence, Example, Outcome
 
 Result = TypeVar("Result")
 Attempt = Callable[[Stage], float | None]
@@ -53,6 +53,7 @@ class Rig:
         self.kernels: set[str] = set()  # the Triton kernels that the backend launched
         self.builds: list[Build] = []
         self.figures: dict[str, float] = {}
+        self.example: Example | None = None  # the input that a property tried last
         self.skipped_as = Outcome.SKIPPED
 
     def skip(self, outcome: Outcome, reason: str) -> NoReturn:
@@ -101,7 +102,7 @@ class Rig:
 
         try:
             skip_if_interpreted()
-            with watching_launches(notice_launch):
+            with watching_launches(notice_launch), self.run.watchdog.calling(operation):
                 share = self._attempt(attempt, conditions)
         except _TooLarge:
             if smaller is None:
