@@ -1,5 +1,6 @@
 """Prints estimates, as tables and as JSON."""
 
+import json
 import re
 import shlex
 import sys
@@ -27,7 +28,8 @@ def say(*lines: str, file: Any = None) -> None:
     """Names from a header or a log cannot send the terminal control codes."""
     for line in lines:
         plain = re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]", "?", line)
-        print(plain, file=file)
+        encoding = (file or sys.stdout).encoding
+        print(plain.encode(encoding, "replace").decode(encoding), file=file)
 
 
 def warn(warnings: Iterable[str]) -> None:
@@ -35,7 +37,7 @@ def warn(warnings: Iterable[str]) -> None:
 
 
 def print_json(value: Any) -> None:
-    print(msgspec.json.format(msgspec.json.encode(value), indent=1).decode())
+    print(json.dumps(msgspec.to_builtins(value), indent=1))  # in ASCII, for any terminal
 
 
 def command(model_file: str, flags: Sequence[str]) -> str:

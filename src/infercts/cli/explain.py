@@ -86,12 +86,16 @@ def _shortfall(failed: Failure, room: Room) -> list[str]:
     if failed.mib is None:
         return [*lines, "The log does not say how much more it wanted."]
     if room.is_certain and room.capacity is not None and room.allocated is not None:
-        short = room.allocated + failed.mib * MIB + IDLE_RUNTIME - room.capacity
-        runtime = f"the runtime takes {in_mib(IDLE_RUNTIME)} of the card's {in_mib(room.capacity)}"
-        verdict = f"short by {in_mib(short)}" if short > 0 else "refused for lack of free memory"
-        return [*lines, f"As {runtime}, that buffer was {verdict}."]
+        for_buffers = room.capacity - IDLE_RUNTIME
+        short = room.allocated + failed.mib * MIB - for_buffers
+        verdict = f"so that one was short by {in_mib(short)}"
+        if short <= 0:
+            verdict = "which is enough, so another process must have held some"
+        return [*lines, f"The card has room for about {in_mib(for_buffers)} of buffers, {verdict}."]
     hint = "" if is_host_buffer(failed.buffer) else ": give --vram or --card, or rerun with -lv 4"
     unknown = f"The log does not show how much was free then{hint}."
+    if room.is_certain:
+        unknown = "The log does not show the buffers before it."
     return [*lines, f"That buffer was short by at most {in_mib(failed.mib * MIB)}. {unknown}"]
 
 

@@ -1,6 +1,5 @@
 """`infercts record`."""
 
-import hashlib
 import itertools
 import shutil
 import signal
@@ -13,10 +12,10 @@ from infercts.errors import InputError
 from infercts.memory.caveats import unverified
 from infercts.memory.estimate import Files, estimate
 from infercts.memory.flags import read_flags
-from infercts.memory.header import SUFFIX, Header, stored
+from infercts.memory.header import Header
 from infercts.memory.launch import Launch
 from infercts.memory.logs.compare import beside_estimate, on_logged_devices
-from infercts.memory.logs.fixtures import as_yaml, header_stem, write_new
+from infercts.memory.logs.fixtures import as_yaml, header_stem, keep_header, write_new
 from infercts.memory.logs.reader import read_loads
 from infercts.memory.logs.records import Fixture, Load
 from infercts.memory.lookup import find_files, find_model
@@ -63,7 +62,7 @@ def run(arguments: Sequence[str]) -> int:
         provenance.source = "infercts record"
         write_new(fixture_file, as_yaml(Fixture(FORMAT, provenance, [load])).encode())
         for model in filter(None, (files.model, files.draft)):
-            _keep_header(model.header, fixture_file.parent)
+            keep_header(model.header, fixture_file.parent)
         say(f"Wrote {fixture_file}, with the log and the model's header beside it", "")
     if load and load.buffers and load.outcome == "loaded":
         _compare(load, files, launch)
@@ -91,15 +90,6 @@ def _destination(out: Path | None, header: Header) -> tuple[Path, Path]:
         if not fixture.exists() and not fixture.with_suffix(".log").exists():
             return fixture, fixture.with_suffix(".log")
     raise InputError(f"{out} or its .log exists, and is left as it is: choose another --out")
-
-
-def _keep_header(header: Header, folder: Path) -> None:
-    data, stem = stored(header), header_stem(header.file)
-    path = folder / f"{stem}{SUFFIX}"
-    if path.exists() and path.read_bytes() != data:
-        path = folder / f"{stem}-{hashlib.sha256(data).hexdigest()[:8]}{SUFFIX}"
-    if not path.exists():
-        write_new(path, data)
 
 
 def _compare(load: Load, files: Files, launch: Launch) -> None:

@@ -33,7 +33,8 @@ class Context(Struct, frozen=True, kw_only=True):
 
 
 def has_flash_kernel(shape: Shape) -> bool:
-    return all((layer.key, layer.value) in _FLASH_HEADS for layer in shape.layers if layer.kv_heads)
+    heads = {(layer.key, layer.value) for layer in shape.layer_kinds if layer.kv_heads}
+    return heads <= _FLASH_HEADS
 
 
 def settle(shape: Shape, launch: Launch, blocks: range, outputs: int, snapshots: int) -> Context:
@@ -69,7 +70,7 @@ def _check_cache_types(shape: Shape, launch: Launch, flash: bool) -> None:
         raise shape.error(f"{refusal}: a quantized V cache (-ctv) requires flash attention (-fa)")
     if shape.latent and launch.cache_k != launch.cache_v:
         raise shape.error(f"{refusal}: an MLA model needs -ctk and -ctv to be the same")
-    for layer in shape.layers:
+    for layer in shape.layer_kinds:
         for kind, size in ((launch.cache_k, layer.key), (launch.cache_v, layer.value)):
             if layer.cached and size % block_elements(kind):
                 raise shape.error(f"{refusal}: heads of {size} cannot be cached as {kind}")
@@ -79,7 +80,7 @@ def value_row(shape: Shape, context: Context, layer: Layer) -> int:
     """Without flash attention V is stored transposed, and every layer takes the widest row."""
     if shape.latent:
         return 0
-    alike = [layer] if context.flash_attention else shape.layers
+    alike = [layer] if context.flash_attention else shape.layer_kinds
     return max(other.kv_heads * other.value for other in alike)
 
 
@@ -101,11 +102,12 @@ def indexer_bytes(shape: Shape, context: Context) -> int:
 def kv_caches(shape: Shape, context: Context, devices: Sequence[int]) -> list[Counter[int]]:
     """Bytes on each device of the full, the windowed and the indexer's cache."""
     full, windowed, indexer = Counter[int](), Counter[int](), Counter[int]()
-    for index in context.blocks:
-        if (layer := shape.layers[index]).cached:
+    placed = Counter((shape.layers[index], devices[index]) for index in context.blocks)
+    for (layer, device), count in placed.items():
+        if layer.cached:
             cache = windowed if layer.windowed else full
-            cache[devices[index]] += sum(cache_bytes(shape, context, layer))
-            indexer[devices[index]] += indexer_bytes(shape, context)
+            cache[device] += count * sum(cache_bytes(shape, context, layer))
+            indexer[device] += count * indexer_bytes(shape, context)
     return [+full, +windowed, +indexer]
 
 

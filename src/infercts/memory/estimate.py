@@ -11,7 +11,7 @@ from infercts.memory import overhead
 from infercts.memory.context import Context, kv_caches, recurrent_state, settle
 from infercts.memory.graph.network import compute_buffers
 from infercts.memory.launch import HOST, Launch, is_host_buffer
-from infercts.memory.model import HOST_ALIGNMENT, Model, Placement, mapped_spans
+from infercts.memory.model import HOST_ALIGNMENT, Model, Placement
 from infercts.memory.projector import Projector
 from infercts.memory.units import FLOAT, round_up
 
@@ -121,14 +121,12 @@ class _Tally:
 
     def add_weights(self, name: str, model: Model, placement: Placement) -> Placement:
         launch, allocations = self._launch, self.estimate.allocations
-        on_host = placement.on_host()
         if launch.mapped:
-            for shard, span in mapped_spans(on_host).items():
-                used = sum(weight.size for weight in on_host if weight.shard == shard)
+            for span, used in placement.mapped:
                 allocations.append(Allocation("model", "CPU_Mapped", span, name, used))
-        self._add("model", name, placement.device_bytes())
+        self._add("model", name, placement.device_bytes)
         if not launch.mapped:
-            size = sum(round_up(weight.size, HOST_ALIGNMENT) for weight in on_host)
+            size = sum(round_up(weight.size, HOST_ALIGNMENT) for weight in placement.on_host)
             self._add("model", name, {HOST: size}, launch.host_buffer if launch.pinned else "CPU")
         if placement.lazy:
             allocations.append(Allocation("model", "CPU_Mapped", placement.lazy.size, name, 0))

@@ -47,12 +47,19 @@ INERT_OPTIONS = frozenset(
     --spec-draft-p-min --draft-p-min --spec-ngram-mod-n-min --spec-ngram-mod-n-match
     --spec-ngram-simple-size-n --spec-ngram-simple-min-hits --spec-ngram-map-k-size-n
     --spec-ngram-map-k-min-hits --spec-ngram-map-k4v-size-n --spec-ngram-map-k4v-min-hits
-    -m --model
+    --spec-draft-cpu-mask-batch -Cbd --cpu-mask-batch-draft --spec-draft-cpu-strict-batch
+    --cpu-strict-batch-draft --spec-draft-prio-batch --prio-batch-draft --spec-draft-poll-batch
+    --poll-batch-draft -m --model
     """.split()  # noqa: SIM905
 )
 # They do size something, which is not modelled.
 UNMODELLED_SWITCHES = frozenset(
-    {"-bs", "--backend-sampling", "--no-spec-draft-backend-sampling", "--spec-default"}
+    """
+    -bs --backend-sampling --no-spec-draft-backend-sampling --spec-default --embd-gemma-default
+    --fim-qwen-1.5b-default --fim-qwen-3b-default --fim-qwen-7b-default --fim-qwen-7b-spec
+    --fim-qwen-14b-spec --fim-qwen-30b-default --gpt-oss-20b-default --gpt-oss-120b-default
+    --vision-gemma-4b-default --vision-gemma-12b-default
+    """.split()  # noqa: SIM905
 )
 UNMODELLED_OPTIONS = frozenset(
     """
@@ -61,6 +68,6 @@ UNMODELLED_OPTIONS = frozenset(
     --model-url -dr --docker-repo -hf -hfr --hf-repo -hff --hf-file --spec-draft-hf -hfd -hfrd
     --hf-repo-draft --spec-draft-device -devd --device-draft --models-dir --models-preset
     --models-max --spec-ngram-mod-n-max --spec-ngram-simple-size-m --spec-ngram-map-k-size-m
-    --spec-ngram-map-k4v-size-m -cd --ctx-size-draft
+    --spec-ngram-map-k4v-size-m -cd --ctx-size-draft -mmdev --mmproj-device
     """.split()  # noqa: SIM905
 )

@@ -186,12 +186,17 @@ def as_server_reads(words: Sequence[str]) -> list[Flag]:
     return flags
 
 
+def file_name(path: str) -> str:
+    """Of a path from any system."""
+    return re.split(r"[/\\]", path)[-1]
+
+
 def sizing_flags(words: Sequence[str]) -> list[str]:
     """Only the flags that bear on memory, without folders: a fixture is for sharing."""
     kept = []
     for flag in split_flags(words):
         if flag.setting in ("draft_file", "projector_file"):
-            kept += [flag.name, re.split(r"[/\\]", flag.values[0])[-1]]
+            kept += [flag.name, file_name(flag.values[0])]
         elif flag.setting:
             kept += flag.words
         elif flag.name in _UNMODELLED:

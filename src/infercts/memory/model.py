@@ -3,6 +3,7 @@
 import re
 from bisect import bisect_right
 from collections import Counter
+from functools import cached_property
 from itertools import accumulate
 
 from msgspec import Struct
@@ -30,22 +31,34 @@ class Group(Struct, frozen=True):
     on_host: list[Weight]
 
 
-class Placement(Struct, frozen=True):
+class Placement(Struct, dict=True):
     layer_devices: list[int]  # of each block, then of the output layer
     blocks: list[Group]
     outer: Group
     lazy: Weight | None
     all_layers: bool
 
+    @cached_property
     def device_bytes(self) -> Counter[int]:
         total = Counter(self.outer.device_bytes)
         for block in self.blocks:
             total.update(block.device_bytes)
         return total
 
+    @cached_property
     def on_host(self) -> list[Weight]:
         groups = (self.outer, *self.blocks)
         return list({weight.name: weight for g in groups for weight in g.on_host}.values())
+
+    @cached_property
+    def mapped(self) -> list[tuple[int, int]]:
+        """For each shard, the span from its first host weight to its last, and their own bytes."""
+        spans = []
+        for shard in sorted({weight.shard for weight in self.on_host}):
+            own = [weight for weight in self.on_host if weight.shard == shard]
+            span = max(w.offset + w.size for w in own) - min(w.offset for w in own)
+            spans.append((span, sum(weight.size for weight in own)))
+        return spans
 
 
 class Model:
@@ -68,7 +81,8 @@ class Model:
         self.has_head = any(self.blocks[self.shape.trunk :])
         self.has_experts = any("ffn_down_exps" in block for block in self.blocks)
         self.converted_row, self.has_float_matrices = self._converted_row()
-        # A search places the same block in the same way many times.
+        # A search places the same block, and the whole model, in the same way many times.
+        self._placements: dict[tuple[object, ...], Placement] = {}
         self._groups: dict[tuple[object, ...], Group] = {}
 
     def _converted_row(self) -> tuple[int, bool]:
@@ -90,6 +104,12 @@ class Model:
         return table if is_lazy else None
 
     def place(self, launch: Launch, offload: Offload) -> Placement:
+        key = offload, launch.devices, launch.split, launch.mtp, launch.lazy
+        if key not in self._placements:
+            self._placements[key] = self._place(launch, offload)
+        return self._placements[key]
+
+    def _place(self, launch: Launch, offload: Offload) -> Placement:
         devices = _layer_devices(self.shape.blocks + 1, launch, offload.layers)
         loaded = self.shape.blocks if launch.mtp else self.shape.trunk
         blocks = []
@@ -178,12 +198,3 @@ def _row_padding(weight: Weight) -> int:
     """CUDA's kernels read past a quantized tensor's last row."""
     _, block, size = TENSOR_TYPES.get(weight.type, ("", 1, 0))
     return -weight.shape[0] % _CUDA_ROW_STEP * size // block if block > 1 else 0
-
-
-def mapped_spans(weights: list[Weight]) -> dict[int, int]:
-    """In each shard, from the first of the weights to the end of the last."""
-    spans = {}
-    for shard in sorted({weight.shard for weight in weights}):
-        own = [weight for weight in weights if weight.shard == shard]
-        spans[shard] = max(w.offset + w.size for w in own) - min(w.offset for w in own)
-    return spans

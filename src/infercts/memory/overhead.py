@@ -36,7 +36,7 @@ def scratch(model: Model, context: Context) -> int:
     if model.has_experts or model.has_float_matrices or not context.flash_attention:
         size += _BLAS_WORKSPACE
     if not context.flash_attention:  # the scores, in f16, once the cache is full
-        heads = max(layer.heads for layer in model.shape.layers)
+        heads = max(layer.heads for layer in model.shape.layer_kinds)
         size += 2 * heads * context.microbatch * context.cells
     return size
 

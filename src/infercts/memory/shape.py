@@ -72,6 +72,7 @@ class Shape:
         history = max(self.count("ple.conv_kernel") - 1, 0) * self.count("ple.ngram_size")
         self.ngram_state = history * self.streams * self.embedding
         self.layers = self._layers()
+        self.layer_kinds = tuple(dict.fromkeys(self.layers))
 
     def error(self, cause: str) -> InputError:
         return InputError(f"{self.source}: {cause}")

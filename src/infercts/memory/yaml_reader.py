@@ -1,5 +1,6 @@
 """Reads a YAML file, perhaps typed by hand, into a typed record."""
 
+import shlex
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, TypeVar
@@ -66,7 +67,9 @@ def _node(event: Any, events: Iterator[Any], key: str, depth: int) -> Any:
         elif child.value in fields:
             raise ValueError(f"{where}: `{child.value}` is given twice")
         else:
-            fields[child.value] = _node(next(events), events, child.value, depth + 1)
+            value = _node(next(events), events, child.value, depth + 1)
+            is_command_line = child.value == "args" and isinstance(value, str)
+            fields[child.value] = shlex.split(value) if is_command_line else value
     return items if isinstance(event, yaml.SequenceStartEvent) else fields
 
 

@@ -35,7 +35,7 @@ def attention(step: Step, x: Tensor, mask: Callable[[], Tensor] | None = None) -
                 step, (fused or _projected(step, "attn_v", x, v_size)).view(), "v", v_size
             )
 
-        if any(other.windowed for other in step.shape.layers):
+        if any(other.windowed for other in step.shape.layer_kinds):
             k, v = key(), value()
         else:
             v, k = value(), key()

@@ -1,7 +1,9 @@
 """Fixture files: writing them, and finding them and their models' headers in a folder."""
 
+import hashlib
 import re
 from collections.abc import Sequence
+from functools import cache
 from glob import escape
 from pathlib import Path
 
@@ -9,13 +11,15 @@ import msgspec
 import yaml
 
 from infercts.errors import InputError
-from infercts.memory.header import SUFFIX, Header, read_stored
+from infercts.memory.header import SUFFIX, Header, read_stored, stored
 from infercts.memory.logs.reader import read_log
 from infercts.memory.logs.records import Fixture, LoggedModel
 from infercts.memory.units import MIB
 from infercts.memory.yaml_reader import read_yaml
 
 _YAML, _LOGS = (".yaml", ".yml"), (".log", ".txt", ".jsonl", ".out")
+_DIGEST_DIGITS = 8  # which tell apart two models' headers of one name
+_read_once = cache(read_stored)
 
 
 def as_yaml(fixture: Fixture) -> str:
@@ -48,22 +52,28 @@ def header_stem(file: str) -> str:
     return re.sub(r"(-\d{5}-of-\d{5})?\.gguf$", "", file)
 
 
-def stored_header(model: LoggedModel, folders: Sequence[Path]) -> Path | None:
-    """The header of that name whose tensors have the logged count and size."""
-    if not model.file or model.mib is None:
+def stored_header(model: LoggedModel, folders: Sequence[Path]) -> Header | None:
+    """The header of that name whose tensors have the logged count and size, where it gives them."""
+    if not model.file:
         return None
-    pattern = f"{escape(header_stem(Path(model.file).name))}*{SUFFIX}"
-    candidates = (
-        path
-        for folder in folders
-        for path in sorted(folder.glob(pattern), key=lambda p: len(p.name))
-    )
-    return next((path for path in candidates if _matches(read_stored(path), model)), None)
+    stem = escape(header_stem(Path(model.file).name))
+    patterns = f"{stem}{SUFFIX}", f"{stem}-{'[0-9a-f]' * _DIGEST_DIGITS}{SUFFIX}"
+    paths = (path for folder in folders for name in patterns for path in sorted(folder.glob(name)))
+    return next((header for header in map(_read_once, paths) if _matches(header, model)), None)
+
+
+def keep_header(header: Header, folder: Path) -> None:
+    data, stem = stored(header), header_stem(header.file)
+    path = folder / f"{stem}{SUFFIX}"
+    if path.exists() and path.read_bytes() != data:
+        path = folder / f"{stem}-{hashlib.sha256(data).hexdigest()[:_DIGEST_DIGITS]}{SUFFIX}"
+    if not path.exists():
+        write_new(path, data)
 
 
 def _matches(header: Header, model: LoggedModel) -> bool:
     printed_to = 0.01 * (1024 if header.weight_bytes >= 1024 * MIB else 1)
-    same_size = abs(header.weight_bytes / MIB - (model.mib or 0)) <= printed_to
+    same_size = model.mib is None or abs(header.weight_bytes / MIB - model.mib) <= printed_to
     return same_size and model.tensors in (None, len(header.weights))
 
 

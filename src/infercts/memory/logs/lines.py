@@ -17,6 +17,7 @@ MAX_BYTES = 2 * GIB
 MAX_LINE = 16384  # the rest of a longer line is dropped
 _CHUNK = 2**17
 _COLOUR = re.compile(r"(?:\x1b|#033|\\u001b|\\x1b|\^\[)\[[0-9;?]*[A-Za-z]|\x08")
+_CONTROL, _STRAY_CONTROLS = re.compile(rb"[\0-\6\x0e-\x1a]"), 16
 _MESSAGE_KEYS = ("log", "msg", "MESSAGE", "message", "text", "textPayload", "line")
 _AS_BYTES = '"MESSAGE"'  # journald writes a coloured line as a list of bytes
 _FOREIGN = {
@@ -36,10 +37,16 @@ class LogLines:
 
     def __iter__(self) -> Iterator[str]:
         for text in self._texts():
-            if present := [keyword for keyword in self._keywords if keyword in text]:
-                for line in re.split("[\r\n]", text):
-                    if any(map(line.__contains__, present)):
-                        yield from _unwrapped(line[:MAX_LINE])
+            text = text.replace("\xa0", " ").replace("\t", " ")  # as pasted from a web page
+            text = text.replace("\r", "\n") + "\n"
+            ends = {}  # of the lines that hold a keyword, by their starts
+            for keyword in self._keywords:
+                end = 0
+                while (found := text.find(keyword, end)) >= 0:
+                    end = text.index("\n", found)
+                    ends[text.rfind("\n", 0, found) + 1] = end
+            for start in sorted(ends):
+                yield from _unwrapped(text[start : min(ends[start], start + MAX_LINE)])
 
     def _texts(self) -> Iterator[str]:
         """Whole lines, many at a time."""
@@ -59,6 +66,7 @@ class LogLines:
             self.digest.update(chunk)
             self._check_size(size := size + len(chunk))
             text = unfinished + decoder.decode(chunk)
+            text = text.lstrip("\0")
             end = max(text.rfind("\n"), text.rfind("\r")) + 1
             yield text[:end]
             unfinished, chunk = text[end : end + MAX_LINE], file.read(_CHUNK)
@@ -77,7 +85,8 @@ class LogLines:
             return "utf-16-le"
         if odd and all(odd) and not any(even):
             return "utf-16-be"
-        if b"\0" in start[:1024]:
+        # A log that was rotated in place starts with zeros.
+        if len(_CONTROL.findall((start.lstrip(b"\0") or start)[:1024])) > _STRAY_CONTROLS:
             raise InputError(f"{self._path}: it is binary, and a log must be plain text")
         return "utf-8-sig"
 
@@ -91,7 +100,7 @@ class LogLines:
 
 def _unwrapped(line: str) -> Iterator[str]:
     if (message := _json_message(line)) is None:
-        yield _COLOUR.sub("", line).rstrip()
+        yield " ".join(_COLOUR.sub("", line).split())
     else:
         for inner in message.splitlines():
             yield from _unwrapped(inner)

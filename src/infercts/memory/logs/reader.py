@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from infercts.errors import InputError
-from infercts.memory.flags import sizing_flags
+from infercts.memory.flags import file_name, sizing_flags
 from infercts.memory.logs.lines import LogLines
 from infercts.memory.logs.loading import Loading
 from infercts.memory.logs.records import Fixture, Load, Provenance
@@ -36,7 +36,7 @@ def read_log(path: Path) -> Fixture:
     if not (loads := [load for load in loads if load.buffers]):
         raise InputError(
             f"{path}: it has no llama.cpp buffer lines. Recent builds print them only at a higher "
-            "verbosity: rerun llama-server with -lv 4"
+            "verbosity: rerun llama-server with -lv 4. Models on ollama's own engine print none"
         )
     return Fixture(FORMAT, provenance, loads)
 
@@ -62,6 +62,17 @@ def _float(text: str) -> float:
     return float(text.replace(",", "."))
 
 
+def _command_flags(text: str) -> list[str] | None:
+    """None where the command cannot be read whole, as when PowerShell has cut it short."""
+    if text.endswith(("...", "\\")):
+        return None
+    text = re.split(r" (?:\d?>|[|&])", text)[0]  # the shell's part
+    try:
+        return sizing_flags(shlex.split(text.replace("\\", "/") if ":\\" in text else text))
+    except ValueError:
+        return None
+
+
 class _Reader:
     def __init__(self) -> None:
         self.loads: list[Load] = []
@@ -78,7 +89,7 @@ class _Reader:
 
     @_on(
         "buffer size",
-        rf"(\w{{1,60}})(?:\(\))?: +(\S{{0,60}}[^\s:]) +([\w -]{{0,40}}?)buffer size += *{_SIZE} Mi?B",
+        rf"(?<!\w)(\w+)(?:\(\))?: +(\S{{0,60}}[^\s:]) +([\w -]{{0,40}}?)buffer size += *{_SIZE} Mi?B",
     )
     def _buffer(self, function: str, name: str, label: str, size: str) -> None:
         label = label.strip()
@@ -100,7 +111,7 @@ class _Reader:
             self._end_earlier_load()
         model = self.now.begin_model()
         model.tensors = int(tensors)
-        model.file = re.split(r"[/\\]", path.partition(" (version")[0])[-1] or None
+        model.file = file_name(path.partition(" (version")[0]) or None
 
     @_on("- kv ", r"- kv +\d+: +(\S+) +\S+ += (.*)")
     def _dumped(self, key: str, text: str) -> None:
@@ -124,10 +135,10 @@ class _Reader:
     def _draft(self, from_file: str | None) -> None:
         self.now.announce_draft(from_file=bool(from_file))
 
-    @_on("loading model '", r"loading model '(?:.*[/\\])?(.*)'")
-    def _server_loads(self, file: str) -> None:
+    @_on("loading model '", r"loading model '(.{0,1000})'")
+    def _server_loads(self, path: str) -> None:
         self._end_earlier_load()
-        self.now.described.model.file = file
+        self.now.described.model.file = file_name(path)
 
     @_on("offloaded ", r"offloaded (\d{1,5})/\d+ layers to GPU")
     def _offloaded(self, layers: str) -> None:
@@ -157,11 +168,11 @@ class _Reader:
     def _fork(self) -> None:
         self.now.load.program = "ik_llama.cpp"
 
-    @_on("Flash Attention", r"Flash Attention (?:.*set to )?(enabled|disabled)")
+    @_on("Flash Attention", r"Flash Attention (?:.{0,80}set to )?(enabled|disabled)")
     def _resolved(self, state: str) -> None:
         self.now.context.flash_attn_resolved = state
 
-    @_on("K (|c^KV (", r"size += .*?, (?:K|c\^KV) \((\w+)\):(?:.*?, V \((\w+)\):(?! +0\.00))?")
+    @_on("K (|c^KV (", r", (?:K|c\^KV) \((\w+)\):(?:.{0,40}?, V \((\w+)\):(?! 0\.00))?")
     def _cache_types(self, k: str, v: str | None) -> None:
         if not (context := self.now.context).type_k:
             context.type_k, context.type_v = k.lower(), v and v.lower()
@@ -187,32 +198,30 @@ class _Reader:
             self.start_next()
         self.now.load.build = int(number)
 
-    @_on("llama-server", r"(?:^# |^\$ |^\+ |argv: |cmd=\"?)\S*llama-server(?:\.exe)?\"? +(-.*)")
-    def _command(self, text: str) -> None:
+    @_on(
+        "llama-server",
+        r'(?<!\S)(?:[#$+] |argv: |cmd=("?))\S{0,500}llama-server(?:\.exe)?"? +(-.*)',
+    )
+    def _command(self, quote: str | None, text: str) -> None:
         self._end_earlier_load()
-        try:
-            self.now.load.args = sizing_flags(
-                shlex.split(
-                    text.replace("\\", "/").removesuffix('"')
-                    if "\\\\" in text or ":\\" in text
-                    else text
-                )
-            )
-        except ValueError:
-            self.now.load.args = None
+        if (flags := _command_flags(text.removesuffix(quote or ""))) is not None:
+            self.now.load.args = flags
 
     @_on("source=", r"level=\w+ source=\w+\.go")
     def _ollama(self) -> None:
         self.now.load.program = "ollama"
 
-    @_on("MiB free", r"- (\w+) *: (.+) \((\d{1,9}) MiB, (\d{1,9}) MiB free\)")
+    @_on("MiB free", r"- (\w+) *: (.{1,200}) \((\d{1,9}) MiB, (\d{1,9}) MiB free\)")
     def _listed_device(self, name: str, description: str, total: str, free: str) -> None:
         if name not in ("CPU", "BLAS"):
             self._end_earlier_load()
             self.now.name_device(description)
             self.now.load.total_mib[name], self.now.load.free_mib[name] = int(total), int(free)
 
-    @_on("MiB free", r"using device (\w+)(?: \((.+?)\)(?: \([^()]*\))?)? - (\d{1,9}) MiB free")
+    @_on(
+        "MiB free",
+        r"using device (\w+)(?: \((.{1,200}?)\)(?: \([^()]{0,80}\))?)? - (\d{1,9}) MiB free",
+    )
     def _used_device(self, name: str, description: str | None, free: str) -> None:
         self.now.name_device(description)
         if not self.now.load.buffers:
@@ -220,7 +229,8 @@ class _Reader:
 
     @_on(
         "Device |ggml_vulkan: |found device",
-        r"Device \d+: (.+?), (?:compute capability|gfx)|ggml_vulkan: \d+ = (.+?) \||found device: (.+)",
+        r"Device \d+: (.{1,200}?), (?:compute capability|gfx)"
+        r"|ggml_vulkan: \d+ = (.{1,200}?) \||found device: (.{1,200})",
     )
     def _found_device(self, *descriptions: str | None) -> None:
         self.now.name_device(next(filter(None, descriptions)))
@@ -229,7 +239,7 @@ class _Reader:
     def _device_refused(self, size: str, index: str) -> None:
         self.now.refuse(self.now.device_named(index), _float(size))
 
-    @_on("alloc", r"(gallocr)?\w*: failed to allocate (\S+) buffer of size (\d{1,15})")
+    @_on("alloc", r"(gallocr\w{0,40})?: failed to allocate (\S+) buffer of size (\d{1,15})")
     def _buffer_refused(self, by_graph: str | None, name: str, size: str) -> None:
         self.now.refuse(name, mib(int(size)))
         if by_graph:
@@ -257,7 +267,7 @@ class _Reader:
 
     @_on(
         "out of memory|OutOfDeviceMemory",
-        r"(?:CUDA|ROCm|HIP) error: out of memory|what\(\).*OutOfDeviceMemory",
+        r"(?:CUDA|ROCm|HIP) error: out of memory|what\(\).{0,200}OutOfDeviceMemory",
     )
     def _scratch_refused(self) -> None:
         self.now.refuse_scratch()
@@ -281,7 +291,7 @@ class _Reader:
     @_on(
         "error loading model|failed to|_from_model: ",
         r"(?:error loading model|failed to initialize the context): (.+)"
-        r"|_from_model: (.*(?:requires|does not).*)|failed to (?:create.context|load model)",
+        r"|_from_model: (.{0,200}(?:requires|does not).*)|failed to (?:create.context|load model)",
     )
     def _failed(self, *causes: str | None) -> None:
         self.now.fail(next(filter(None, causes), None))

@@ -73,13 +73,15 @@ class Nearest(Struct, frozen=True):
 def nearest(leanest: Profile, room: Room) -> Nearest:
     window = windows(leanest)[-1]
     spills = Planner(room).spills(leanest, window)
-    prices = {profile: priced(profile, window) for profile in [leanest, *spills[-3:]]}
 
-    def lacking(profile: Profile) -> tuple[float, float]:
-        price = prices[profile]
+    def lacking(profile: Profile, price: Estimate) -> tuple[float, float]:
         on_host = price.host_price - room.host_limit(bool(profile.spill))
         return max(on_host, 0), max(room.device_use(price) - room.device, 0)
 
-    best = min(prices, key=lacking)
-    host_short, device_short = lacking(best)
-    return Nearest(best, window, prices[best], device_short, host_short)
+    best = min(
+        [leanest, *spills[-3:]],
+        key=lambda profile: lacking(profile, priced(profile, window, "one block of each kind")),
+    )
+    price = priced(best, window)
+    host_short, device_short = lacking(best, price)
+    return Nearest(best, window, price, device_short, host_short)

@@ -51,7 +51,7 @@ class Profile(Struct, frozen=True, kw_only=True):
     @property
     def usable_cache(self) -> str:
         shape = self.files.model.shape
-        in_blocks = all(layer.key % 32 == layer.value % 32 == 0 for layer in shape.layers)
+        in_blocks = all(layer.key % 32 == layer.value % 32 == 0 for layer in shape.layer_kinds)
         return self.cache if in_blocks and has_flash_kernel(shape) else "f16"
 
 

@@ -9,6 +9,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from infercts.memory.estimate import Detail, Estimate
+from infercts.memory.launch import ALL_LAYERS
 from infercts.memory.planning.profile import Decision, Profile, Spill, priced
 
 SMALLEST_WINDOW, LARGEST_WINDOW = 8192, 2**24
@@ -106,7 +107,9 @@ class Planner:
         spilled = [replace(profile, spill=spill) for spill in ladder]
 
         def overflows(candidate: Profile) -> bool:
-            return self._price(candidate, window, "without compute").host_price > limit
+            # Experts take their caches nowhere, so one price serves for every window.
+            asked = window if candidate.spill.gpu_layers != ALL_LAYERS else SMALLEST_WINDOW
+            return self._price(candidate, asked, "without compute").host_price > limit
 
         if limit == math.inf or not spilled or not overflows(spilled[-1]):
             return spilled
