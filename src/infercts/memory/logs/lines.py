@@ -1,4 +1,4 @@
-"""Streams the lines of a log that may matter, without colour codes or JSON wrapping."""
+"""Streams the lines of a log that may matter, without colour, JSON wrapping or runs of spaces."""
 
 import codecs
 import hashlib

@@ -89,7 +89,7 @@ class _Reader:
 
     @_on(
         "buffer size",
-        rf"(?<!\w)(\w+)(?:\(\))?: +(\S{{0,60}}[^\s:]) +([\w -]{{0,40}}?)buffer size += *{_SIZE} Mi?B",
+        rf"\b(\w+)(?:\(\))?: (\S{{0,60}}[^\s:]) ([\w -]{{0,40}}?)buffer size = ?{_SIZE} Mi?B",
     )
     def _buffer(self, function: str, name: str, label: str, size: str) -> None:
         label = label.strip()
@@ -258,7 +258,8 @@ class _Reader:
 
     @_on(
         "alloc|llama_kv_cache_init()",
-        r"failed to allocate (?:buffer for )?(kv|rs|compute|output)\b|(unable) to allocate \S+ buffer",
+        r"failed to allocate (?:buffer for )?(kv|rs|compute|output)\b"
+        r"|(unable) to allocate \S+ buffer",
     )
     def _what_was_refused(self, kind: Any, weights: str | None) -> None:
         self.now.refused_was("model" if weights else kind)

@@ -1,0 +1,149 @@
+"""Models to price: the recorded ones' stored headers, and small GGUFs that llama.cpp can load."""
+
+import math
+import os
+from functools import cache
+from pathlib import Path
+
+import gguf
+import numpy
+from gguf import GGMLQuantizationType as Type
+
+from infercts.memory import catalog
+from infercts.memory.estimate import Files, estimate
+from infercts.memory.flags import read_flags
+from infercts.memory.header import SUFFIX, read_stored
+from infercts.memory.model import Model
+from infercts.memory.units import round_up
+
+FIXTURES = Path(__file__).resolve().parents[2] / "fixtures"
+HEADER_FOLDERS = (FIXTURES / "models", catalog.FOLDER)
+HEADERS = {
+    path.name.removesuffix(SUFFIX): path
+    for folder in HEADER_FOLDERS
+    for path in sorted(folder.glob(f"*{SUFFIX}"))
+}
+
+BLOCKS, WIDTH, HEADS, KV_HEADS, HEAD, INNER, VOCABULARY = 4, 256, 4, 2, 64, 512, 32768
+_ALIGNMENT = 32
+_FIRST_TOKENS = ["<unk>", "<s>", "</s>", *(f"<0x{byte:02X}>" for byte in range(256))]
+
+
+@cache
+def stored_model(name):
+    return Model(read_stored(HEADERS[name]))
+
+
+def price(model, flags):
+    """`model` is a Model, or the name of a stored one."""
+    model = stored_model(model) if isinstance(model, str) else model
+    return estimate(Files(model), read_flags(flags.split())[0])
+
+
+def total(found, kind, buffer=None):
+    return sum(a.size for a in found.allocations if a.kind == kind and buffer in (None, a.buffer))
+
+
+def small_metadata(experts=0):
+    return {
+        "block_count": BLOCKS,
+        "context_length": 65536,
+        "embedding_length": WIDTH,
+        "feed_forward_length": INNER,
+        "attention.head_count": HEADS,
+        "attention.head_count_kv": KV_HEADS,
+        "attention.layer_norm_rms_epsilon": 1e-5,
+        **({"expert_count": experts, "expert_used_count": 2} if experts else {}),
+    }
+
+
+def small_tensors(experts=0):
+    """Each name's shape, the row first, and its type."""
+    suffix, stack = ("_exps", (experts,)) if experts else ("", ())
+    block = {
+        "attn_norm": (WIDTH,),
+        "attn_q": (WIDTH, HEADS * HEAD),
+        "attn_k": (WIDTH, KV_HEADS * HEAD),
+        "attn_v": (WIDTH, KV_HEADS * HEAD),
+        "attn_output": (HEADS * HEAD, WIDTH),
+        "ffn_norm": (WIDTH,),
+        **({"ffn_gate_inp": (WIDTH, experts)} if experts else {}),
+        f"ffn_gate{suffix}": (WIDTH, INNER, *stack),
+        f"ffn_up{suffix}": (WIDTH, INNER, *stack),
+        f"ffn_down{suffix}": (INNER, WIDTH, *stack),
+    }
+    shapes = {"token_embd": (WIDTH, VOCABULARY), "output_norm": (WIDTH,)}
+    shapes |= {f"blk.{n}.{name}": shape for n in range(BLOCKS) for name, shape in block.items()}
+    return {
+        f"{name}.weight": (shape, Type.Q8_0 if len(shape) > 1 else Type.F32)
+        for name, shape in shapes.items()
+    }
+
+
+def write_small(path, experts=0, vocabulary=0):
+    """A llama.cpp server can load it if it is given the `vocabulary`."""
+    return write_gguf(path, "llama", small_metadata(experts), small_tensors(experts), vocabulary)
+
+
+def write_restored(path, name, vocabulary=0):
+    """A stored header as a GGUF of the model's full size."""
+    header = stored_model(name).header
+    tensors = {weight.name: (weight.shape, weight.type) for weight in header.weights}
+    return write_gguf(path, header.architecture, header.metadata, tensors, vocabulary)
+
+
+def write_shards(folder, count):
+    tensors = list(small_tensors().items())
+    each = math.ceil(len(tensors) / count)
+    return [
+        write_gguf(
+            folder / f"small-{number + 1:05}-of-{count:05}.gguf",
+            "llama",
+            {} if number else small_metadata(),
+            dict(tensors[number * each :][:each]),
+            general={"split.no": number, "split.count": count, "split.tensors.count": len(tensors)},
+        )
+        for number in range(count)
+    ]
+
+
+def write_gguf(path, architecture, metadata, tensors, vocabulary=0, general=None):
+    """With the gguf package's writer. The weights are a hole in the file, so all are zero."""
+    writer = gguf.GGUFWriter(path, architecture)
+    adders = {
+        bool: writer.add_bool,
+        int: writer.add_uint32,
+        float: writer.add_float32,
+        str: writer.add_string,
+    }
+    keys = {f"{architecture}.{key}": value for key, value in metadata.items()} | (general or {})
+    for key, value in keys.items():
+        if not isinstance(value, list):
+            adders[type(value)](key, value)
+        elif all(abs(item) < 2**31 for item in value):  # wider ones are hash seeds
+            writer.add_array(key, value)
+    if vocabulary:
+        _add_vocabulary(writer, vocabulary)
+    data = 0
+    for name, (shape, kind) in tensors.items():
+        # A type that the package does not know takes a byte an element here.
+        block, block_bytes = gguf.GGML_QUANT_SIZES.get(kind, (1, 1))
+        size = math.prod(shape) // block * block_bytes
+        writer.add_tensor_info(name, shape[::-1], numpy.dtype("float32"), size, kind)
+        data += round_up(size, _ALIGNMENT)
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_ti_data_to_file()
+    writer.close()
+    os.truncate(path, round_up(path.stat().st_size, _ALIGNMENT) + data)
+    return path
+
+
+def _add_vocabulary(writer, size):
+    words = [f"word{number}" for number in range(size - len(_FIRST_TOKENS))]
+    kinds = gguf.TokenType
+    writer.add_tokenizer_model("llama")
+    writer.add_token_list(_FIRST_TOKENS + words)
+    writer.add_token_scores([0.0] * size)
+    special = [kinds.UNKNOWN, kinds.CONTROL, kinds.CONTROL, *[kinds.BYTE] * 256]
+    writer.add_token_types([int(kind) for kind in special + [kinds.NORMAL] * len(words)])

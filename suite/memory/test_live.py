@@ -1,0 +1,61 @@
+"""`infercts record` with the llama-server on the PATH, whatever its build and backend."""
+
+import json
+import shlex
+import shutil
+import subprocess
+import sys
+
+import pytest
+
+from suite.memory.models import VOCABULARY, write_small
+from suite.memory.recordings import replayed
+
+pytestmark = [
+    pytest.mark.memory,
+    pytest.mark.advisory,
+    pytest.mark.skipif(not shutil.which("llama-server"), reason="llama-server is not on the PATH"),
+]
+
+
+def infercts(*arguments):
+    command = [sys.executable, "-m", "infercts", *map(str, arguments)]
+    done = subprocess.run(command, capture_output=True, text=True, timeout=300, check=False)
+    assert done.returncode == 0, done.stdout + done.stderr
+    return done.stdout
+
+
+def record(model, flags):
+    """The load, once its caches and output buffer have been held to the estimate."""
+    fixture = model.with_suffix(".yaml")
+    shown = infercts("record", model, "--out", fixture, "--timeout", 120, "--", *flags)
+    (replay,) = replayed(fixture)
+    assert replay.load.outcome == "loaded"
+    caches = [row for row in replay.rows if row.kind in ("kv", "output")]
+    assert {row.kind for row in caches} == {"kv", "output"}
+    for row in caches:
+        assert row.estimated == pytest.approx(row.logged, abs=0.05), shown
+    assert all(f"{buffer.mib:.2f}" in shown for buffer in replay.load.buffers if buffer.mib)
+    return replay.load
+
+
+@pytest.mark.parametrize(
+    "flags",
+    ["", "-c 10000 -np 3 -fa off", "-c 4096 -np 2 -kvu -fa on -ctk q8_0 -ctv q4_0"],
+    ids=["defaults", "three-streams", "quantized"],
+)
+def test_a_small_model_takes_what_was_estimated(flags, tmp_path):
+    record(write_small(tmp_path / "small.gguf", vocabulary=VOCABULARY), flags.split())
+
+
+@pytest.mark.parametrize("intent", ["quality", "balanced", "speed"])
+@pytest.mark.parametrize(("experts", "vram"), [(0, 8), (64, 0.8)], ids=["roomy", "spilled"])
+def test_a_planned_command_loads(experts, vram, intent, tmp_path):
+    model = write_small(tmp_path / "it's small.gguf", experts, VOCABULARY)
+    plans = json.loads(infercts("plan", model, "--vram", vram, "--json"))["profiles"]
+    (plan,) = [plan for plan in plans if plan["key"] == intent]
+    program, option, file, *flags = shlex.split(plan["command"])
+    assert (program, option, file) == ("llama-server", "-m", str(model))
+    assert (plan["n_cpu_moe"] > 0) == (experts > 0)
+    (context,) = record(model, flags).contexts
+    assert (context.n_ctx, context.type_k) == (plan["ctx"], plan["cache_type"])
