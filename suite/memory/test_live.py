@@ -1,13 +1,11 @@
 """`infercts record` with the llama-server on the PATH, whatever its build and backend."""
 
-import json
 import shlex
 import shutil
-import subprocess
-import sys
 
 import pytest
 
+from suite.memory.command_line import infercts, json_of
 from suite.memory.models import VOCABULARY, write_small
 from suite.memory.recordings import replayed
 
@@ -18,17 +16,11 @@ pytestmark = [
 ]
 
 
-def infercts(*arguments):
-    command = [sys.executable, "-m", "infercts", *map(str, arguments)]
-    done = subprocess.run(command, capture_output=True, text=True, timeout=300, check=False)
-    assert done.returncode == 0, done.stdout + done.stderr
-    return done.stdout
-
-
 def record(model, flags):
     """The load, once its caches and output buffer have been held to the estimate."""
     fixture = model.with_suffix(".yaml")
-    shown = infercts("record", model, "--out", fixture, "--timeout", 120, "--", *flags)
+    status, shown, errors = infercts("record", model, "--out", fixture, "--", *flags)
+    assert status == 0, shown + errors
     (replay,) = replayed(fixture)
     assert replay.load.outcome == "loaded"
     caches = [row for row in replay.rows if row.kind in ("kv", "output")]
@@ -52,7 +44,7 @@ def test_a_small_model_takes_what_was_estimated(flags, tmp_path):
 @pytest.mark.parametrize(("experts", "vram"), [(0, 8), (64, 0.8)], ids=["roomy", "spilled"])
 def test_a_planned_command_loads(experts, vram, intent, tmp_path):
     model = write_small(tmp_path / "it's small.gguf", experts, VOCABULARY)
-    plans = json.loads(infercts("plan", model, "--vram", vram, "--json"))["profiles"]
+    plans = json_of("plan", model, "--vram", vram, "--json")["profiles"]
     (plan,) = [plan for plan in plans if plan["key"] == intent]
     program, option, file, *flags = shlex.split(plan["command"])
     assert (program, option, file) == ("llama-server", "-m", str(model))

@@ -4,9 +4,11 @@ import json
 import os
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 
+import infercts
 from suite.memory.models import write_restored
 from suite.memory.recordings import H100
 
@@ -34,9 +36,13 @@ def large_model(folder):
 
 def measured(folder, *arguments):
     """CPU seconds, which other work on the machine disturbs less than the clock, and megabytes."""
-    with_bytecode = {"PYTHONDONTWRITEBYTECODE": "", "PYTHONPYCACHEPREFIX": str(folder / "bytecode")}
+    as_installed = {
+        "PYTHONDONTWRITEBYTECODE": "",
+        "PYTHONPYCACHEPREFIX": str(folder / "bytecode"),
+        "PYTHONPATH": str(Path(infercts.__file__).parents[1]),
+    }
     command = [sys.executable, "-c", MEASURE, sys.executable, "-m", "infercts", *arguments]
-    return json.loads(subprocess.check_output(command, env=os.environ | with_bytecode))
+    return json.loads(subprocess.check_output(command, env=os.environ | as_installed))
 
 
 @pytest.mark.parametrize("command", [["estimate"], ["plan", "--vram=24"]], ids=lambda c: c[0])

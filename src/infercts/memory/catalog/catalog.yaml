@@ -1,5 +1,5 @@
 # Models that can be planned before they are downloaded. Each file's header is stored beside this.
-# Only Flash Next's headers equal a published file's tensors, byte for byte. The others have the
+# Only Flash Next's tensors add up to a published file's, to the byte. The others have the
 # model's shapes and the usual mix of types for their quant, so plan the real file once you have it.
 format: 1
 models:
