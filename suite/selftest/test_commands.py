@@ -102,7 +102,7 @@ def test_cases_stay_inside_a_declared_scope(qualify):
     assert by_id["attention/test_long_contexts.py::test_all_64_segments_hold_keys"] == "passed"
     assert by_id["attention/test_features.py::test_scoring[sinks-one-pass]"] == "out-of-scope"
     assert by_id["sconv/test_convolution.py::test_seeded[0]"] == "out-of-scope"
-    assert by_id["platform/test_compile.py::test_kernels_fit[sm120]"] == "not-applicable"
+    assert by_id["platform/test_compile.py::test_kernels_fit[attention-sm120]"] == "not-applicable"
     assert "dtypes float16; head_sizes 64" in finished.stdout
 
 
@@ -143,9 +143,11 @@ def test_bad_usage_gets_one_message(shell, tmp_path, arguments, cause):
 def test_backend_in_the_manual_passes(qualify, tmp_path, pytestconfig):
     manual = (pytestconfig.rootpath / "docs" / "backends.md").read_text()
     (tmp_path / "my_kernels.py").write_text(manual.split("```")[1].removeprefix("python"))
-    finished, result = qualify("--backend", "my_kernels", "--", *IN_PROCESS)
+    some = "-m", "attention", "-k", "test_serving or test_batch or test_numerics"
+    finished, result = qualify("--backend", "my_kernels", "--", *some, *IN_PROCESS)
     assert (finished.returncode, result["verdict"]) == (0, "rehearsal")
-    assert list(result["scopes"]) == ["sconv_seq_metadata"]
+    assert outcomes(result).count("passed") > 30
+    assert result["stack"]["backend_version"] == "1.0"
 
 
 def test_start_up_imports_neither_torch_nor_triton(shell):

@@ -4,9 +4,10 @@ This hooks Triton's private classes. The self-tests hold every hook, so they sho
 Triton has moved one.
 """
 
-import dataclasses
 import functools
+import inspect
 import os
+import re
 import sys
 import warnings
 from types import ModuleType
@@ -14,8 +15,8 @@ from typing import Any
 
 import numpy as np
 
-from infercts.errors import InputError
 from infercts.compiling.autotuning import first_config_that
+from infercts.errors import InputError
 
 
 @functools.cache
@@ -29,16 +30,16 @@ def install() -> None:
     os.environ["TRITON_INTERPRET"] = "1"
     from triton.runtime import Autotuner, interpreter
 
-    from infercts.harness.interpreter import numerics, sanitizer, scaled_dot
+    from infercts.harness.interpreter import numerics, sanitizer, scaled_dot, speed
 
+    speed.install(interpreter)
     numerics.install(interpreter)
     sanitizer.install(interpreter)
     scaled_dot.install(interpreter)
     Autotuner.run = first_config_that(lambda _: True)
     _allow_runtime_ranges(interpreter)
     _type_comparisons(interpreter)
-    _drop_idle_work(interpreter)
-    _reduce_xor_at_once(interpreter)
+    _obey_integer_annotations(interpreter)
     _hush_numpy(interpreter.GridExecutor)
 
 
@@ -66,42 +67,29 @@ def _type_comparisons(interpreter: ModuleType) -> None:
     interpreter.InterpreterBuilder.binary_op = typed
 
 
-def _drop_idle_work(interpreter: ModuleType) -> None:
-    """Most of the interpreter's time goes on two things that change no result."""
-    # Overflow checks are computed for every integer operation, and asserted only in debug mode.
-    builder = interpreter.interpreter_builder
-    builder.options = dataclasses.replace(builder.options, sanitize_overflow=False)
+def _obey_integer_annotations(interpreter: ModuleType) -> None:
+    """The compiler widens `stride: tl.int64`. The interpreter goes by its value, and overflows."""
+    from triton.runtime.jit import KernelParam
 
-    # triton.language is patched again at each call of a device function. Once a launch is enough.
-    function, executor = interpreter.InterpretedFunction, interpreter.GridExecutor
-    call_function, launch = function.__call__, executor.__call__
-    patched: set[Any] = set()
+    to_host, tl = interpreter.GridExecutor._init_args_hst, interpreter.tl
 
-    def call_patching_once(self: Any, *args: Any, **kwargs: Any) -> Any:
-        if self.fn in patched:
-            return self.rewrite()(*args, **kwargs)
-        patched.add(self.fn)
-        return call_function(self, *args, **kwargs)
+    def to_host_typed(self: Any, args: Any, kwargs: Any) -> Any:
+        args, kwargs = to_host(self, args, kwargs)
+        parameters = inspect.signature(self.fn).parameters
 
-    def launch_afresh(self: Any, *args: Any, **kwargs: Any) -> Any:
-        patched.clear()
-        return launch(self, *args, **kwargs)
+        def typed(name: str, value: Any) -> Any:
+            if type(value) is not int or name not in parameters:
+                return value
+            declared = KernelParam(0, parameters[name], False, False).annotation_type
+            if not re.fullmatch(r"[iu](8|16|32|64)", declared):
+                return value
+            dtype = tl.str_to_ty(declared, None)
+            data = np.array([value]).astype(interpreter._get_np_dtype(dtype))
+            return tl.tensor(interpreter.TensorHandle(data, dtype), dtype)
 
-    function.__call__, executor.__call__ = call_patching_once, launch_afresh
+        return [*map(typed, parameters, args)], {k: typed(k, v) for k, v in kwargs.items()}
 
-
-def _reduce_xor_at_once(interpreter: ModuleType) -> None:
-    """tl.sort is made of xor reductions, which would run element by element in Python."""
-    apply = interpreter.ReduceOps.apply_impl
-
-    def apply_quickly(self: Any, tensors: Any) -> Any:
-        if self.combine_fn != interpreter.tl.standard._xor_combine:
-            return apply(self, tensors)
-        (tensor,) = tensors
-        reduced = np.bitwise_xor.reduce(tensor.handle.data, self.axis, keepdims=self.keep_dims)
-        return self.to_tensor(reduced, tensor.dtype)
-
-    interpreter.ReduceOps.apply_impl = apply_quickly
+    interpreter.GridExecutor._init_args_hst = to_host_typed
 
 
 def _hush_numpy(executor: Any) -> None:
