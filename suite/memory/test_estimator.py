@@ -80,6 +80,20 @@ def test_geometry_is_taken_layer_by_layer(small):
     assert total(found, "kv") == a_head * ((2 + 2) * 8192 + (1 + 4) * (1024 + 512))
 
 
+@pytest.mark.parametrize(
+    ("architecture", "window"), [("cohere2", 512), ("llama4", 8192), ("smallthinker", 4096)]
+)
+def test_the_window_is_the_one_that_llama_cpp_takes(small, architecture, window):
+    found = price(small(architecture, {"attention.sliding_window": 512}), "-c 16384 -np 1")
+    assert total(found, "kv") == F16_CELL * (16384 + 3 * (window + 512))
+
+
+@pytest.mark.parametrize("architecture", ["exaone4", "phi3", "novel"])
+def test_a_window_that_llama_cpp_may_ignore_saves_nothing(small, architecture):
+    found = price(small(architecture, {"attention.sliding_window": 512}), "-c 16384 -np 1")
+    assert total(found, "kv") == F16_CELL * 16384 * models.BLOCKS
+
+
 def test_several_cards_take_layers_by_their_shares(small):
     model = small()
     found = price(model, "-c 1024 -ts 3,2")  # of five layers: the last is the output

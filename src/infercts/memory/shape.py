@@ -26,6 +26,7 @@ _WINDOW_PERIODS = {
     "laguna": -4,
     "llama4": 4,
     "mellum": 4,
+    "muse-glimmer": 4,
     "olmo2": 4,
     "plamo3": 8,
     "smallthinker": -4,
@@ -33,11 +34,15 @@ _WINDOW_PERIODS = {
 _DELTA_NETS = ("qwen3next", "qwen35", "qwen35moe", "qwen4exp")
 # What llama.cpp assumes where the header is silent.
 _DEFAULTS: dict[str, Metadata] = {
+    "exaone4": {"attention.sliding_window": 4096},
     "gemma2": {"attention.sliding_window": 4096},
     "llama4": {"attention.sliding_window": 8192},
     **{name: {"full_attention_interval": 4} for name in _DELTA_NETS},
 }
+# Whatever size the header gives, unless that is 0.
+_FIXED_WINDOWS = {"llama4": 8192, "smallthinker": 4096}
 _GEMMA3N_CACHED_LAYERS = 20
+_EXAONE4_WINDOWED_BLOCKS = 64  # its other sizes ignore their window
 
 
 class Layer(Struct, frozen=True):
@@ -63,7 +68,7 @@ class Shape:
             raise self.error("nextn_predict_layers leaves no other block")
         self.embedding = self.required("embedding_length")
         self.trained_context = self.count("context_length")
-        self.window = self.count("attention.sliding_window")
+        self.window = self._window()
         self.causal = bool(self._metadata.get("attention.causal", True))
         self.latent = bool(self.count("attention.key_length_mla"))  # MLA, which caches K alone
         self.streams = self.count("hyper_connection.count") or 1
@@ -104,6 +109,12 @@ class Shape:
         if len(counts) < len(values):
             raise self.error(f"{self.architecture}.{key} is {value!r:.60}, which is no count")
         return counts
+
+    def _window(self) -> int:
+        if self.architecture == "exaone4" and self.trunk != _EXAONE4_WINDOWED_BLOCKS:
+            return 0
+        declared = self.count("attention.sliding_window")
+        return declared and _FIXED_WINDOWS.get(self.architecture, declared)
 
     def _state_sizes(self) -> tuple[int, int]:
         """Elements of a recurrent layer's two states, for one sequence."""
