@@ -3,36 +3,34 @@
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
+from msgspec import Struct
+
 from infercts.memory.launch import HOST
 
 _OFFLOAD_ROWS = 32  # from this batch size on, host weights are copied to the device to be used
 
 
-class Tensor:
-    # Defaults on the class, since thousands are made for each estimate.
+# A Struct is quick to make, and each estimate makes thousands.
+class Tensor(Struct, eq=False):
+    size: int
+    inputs: Sequence["Tensor"]
+    device: int | None
     base: "Tensor | None" = None  # what it is a view of
     shape: tuple[int, ...] = ()  # only weights have one
-    reuses_input = False  # may overwrite an input of its size that nothing else will read
-    kept = False  # never freed
-    device_extra = 0  # what it takes on a GPU beyond its size
+    reuses_input: bool = False  # may overwrite an input of its size that nothing else will read
+    kept: bool = False  # never freed
+    device_extra: int = 0  # what it takes on a GPU beyond its size
     fuses: Sequence["Tensor"] = ()  # nodes that run as one kernel with it, whose inputs must last
-    split = -1
-    last_use = -1
-
-    def __init__(self, size: int, inputs: Sequence["Tensor"], device: int | None) -> None:
-        self.size, self.inputs, self.device = size, inputs, device
+    split: int = -1
+    last_use: int = -1
 
     @classmethod
     def weight(cls, size: int, padding: int, device: int, shape: tuple[int, ...]) -> "Tensor":
-        tensor = cls(size, (), device)
-        tensor.device_extra, tensor.shape = padding, shape
-        return tensor
+        return cls(size, (), device, shape=shape, device_extra=padding)
 
     def view(self, size: int | None = None) -> "Tensor":
         """Nothing is computed in place over a view, and another device copies each one anew."""
-        view = Tensor(self.size if size is None else size, (), None)
-        view.base = self.base or self
-        return view
+        return Tensor(self.size if size is None else size, (), None, self.base or self)
 
 
 class Graph:
