@@ -104,5 +104,5 @@ def _compare(load: Load, files: Files, launch: Launch) -> None:
     ]
     say(*table([("context", "kind", "buffer", "logged", "estimated", "error, MiB"), *rows], 3))
     if load.build != RECORDED_BUILD:
-        say(f"Note: compute buffers are modelled on b{RECORDED_BUILD}, and this is b{load.build}")
+        say(f"Note: compute buffers are modelled on b{RECORDED_BUILD}, and this is another build")
     say(*(f"Unverified: {doubt}" for doubt in unverified(files, launch)))
