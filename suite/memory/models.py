@@ -57,7 +57,7 @@ def small_metadata(experts=0):
     }
 
 
-def small_tensors(experts=0):
+def small_tensors(experts=0, vocabulary=VOCABULARY):
     """Each name's shape, the row first, and its type."""
     suffix, stack = ("_exps", (experts,)) if experts else ("", ())
     block = {
@@ -72,7 +72,7 @@ def small_tensors(experts=0):
         f"ffn_up{suffix}": (WIDTH, INNER, *stack),
         f"ffn_down{suffix}": (INNER, WIDTH, *stack),
     }
-    shapes = {"token_embd": (WIDTH, VOCABULARY), "output_norm": (WIDTH,)}
+    shapes = {"token_embd": (WIDTH, vocabulary), "output_norm": (WIDTH,)}
     shapes |= {f"blk.{n}.{name}": shape for n in range(BLOCKS) for name, shape in block.items()}
     return {
         f"{name}.weight": (shape, Type.Q8_0 if len(shape) > 1 else Type.F32)

@@ -5,8 +5,12 @@ import shutil
 
 import pytest
 
+from infercts.memory.gguf_reader import read_gguf
+from infercts.memory.model import Model
+from infercts.memory.units import MIB
+from suite.memory import models
 from suite.memory.command_line import infercts, json_of
-from suite.memory.models import VOCABULARY, write_small
+from suite.memory.models import VOCABULARY, price, total, write_small
 from suite.memory.recordings import replayed
 
 pytestmark = [
@@ -38,6 +42,18 @@ def record(model, flags):
 )
 def test_a_small_model_takes_what_was_estimated(flags, tmp_path):
     record(write_small(tmp_path / "small.gguf", vocabulary=VOCABULARY), flags.split())
+
+
+@pytest.mark.parametrize(("architecture", "experts"), [("mistral3", 0), ("smallthinker", 8)])
+def test_the_graph_of_an_architecture_with_no_recording(architecture, experts, tmp_path):
+    """Builds differ in their flash-attention masks and their logits, so both are kept out."""
+    flags, tokens = "-c 16384 -np 2 -fa off -dev none", 320
+    metadata = models.small_metadata(experts) | {"attention.sliding_window": 512}
+    tensors = models.small_tensors(experts, tokens)
+    model = models.write_gguf(tmp_path / "small.gguf", architecture, metadata, tensors, tokens)
+    (logged,) = [b.mib for b in record(model, flags.split()).buffers if b.kind == "compute"]
+    estimated = total(price(Model(read_gguf(model)), flags), "compute") / MIB
+    assert estimated == pytest.approx(logged, rel=0.05)
 
 
 @pytest.mark.parametrize("intent", ["quality", "balanced", "speed"])
