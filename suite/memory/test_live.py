@@ -2,6 +2,7 @@
 
 import shlex
 import shutil
+from collections import Counter
 
 import pytest
 
@@ -31,7 +32,10 @@ def record(model, flags):
     assert {row.kind for row in caches} == {"kv", "output"}
     for row in caches:
         assert row.estimated == pytest.approx(row.logged, abs=0.05), shown
-    assert all(f"{buffer.mib:.2f}" in shown for buffer in replay.load.buffers if buffer.mib)
+    logged = Counter()
+    for buffer in replay.load.buffers:
+        logged[buffer.kind, buffer.buffer] += buffer.mib
+    assert all(f"{mib:.2f}" in shown for mib in logged.values() if mib), shown
     return replay.load
 
 
@@ -48,7 +52,11 @@ def test_a_small_model_takes_what_was_estimated(flags, tmp_path):
 def test_the_graph_of_an_architecture_with_no_recording(architecture, experts, tmp_path):
     """Builds differ in their flash-attention masks and their logits, so both are kept out."""
     flags, tokens = "-c 16384 -np 2 -fa off -dev none", 320
-    metadata = models.small_metadata(experts) | {"attention.sliding_window": 512}
+    metadata = models.small_metadata(experts) | {
+        "attention.sliding_window": 512,
+        "expert_feed_forward_length": models.INNER,
+        "expert_gating_func": 1,
+    }
     tensors = models.small_tensors(experts, tokens)
     model = models.write_gguf(tmp_path / "small.gguf", architecture, metadata, tensors, tokens)
     (logged,) = [b.mib for b in record(model, flags.split()).buffers if b.kind == "compute"]
