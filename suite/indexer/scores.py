@@ -80,6 +80,12 @@ def comb(draws, length, k):
     return draws.uniform(0, 1, length) - (torch.arange(length) + 5) % step
 
 
+def stripes(draws, length, k):
+    """The best fill every fourth stripe, so they fall to few of the programs that share a row."""
+    stripe = torch.arange(length) // draws.python.choice([16, 16, 128, 1024])
+    return draws.normal(length) + 3 * (stripe % 4 == draws.python.randrange(4))
+
+
 def edges(draws, length, k):
     """The best are the first, the last, and those on either side of each multiple of 1024."""
     column = torch.arange(length)
@@ -91,6 +97,6 @@ PATTERNS = {
     pattern.__name__.replace("_", "-"): pattern
     for pattern in (
         *(noise, one_bin, last_bits, mostly_zero, few_values, all_equal, negative, around_zero),
-        *(whole_range, infinities, nans, ramp, comb, edges),
+        *(whole_range, infinities, nans, ramp, comb, stripes, edges),
     )
 }

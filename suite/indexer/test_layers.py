@@ -158,6 +158,9 @@ def test_model_sizes(rig, requests):
     {
         "plain": DECODE.but(off=PLAIN),
         "odd-strides": DECODE.but(also=(Condition.ODD_STRIDES,)),
+        "full-pages-and-no-spare-column": DECODE.but(
+            requests=((1, 64), (1, 128)), block=64, pool=32, off=PLAIN
+        ),
         "reuse": DECODE.but(also=(Condition.REUSE,)),
         "slots-past-24-bits": DECODE.but(first_page=2**18 + 1),
         "out-at-huge-offsets": DECODE.but(far="out", off=AS_GIVEN),

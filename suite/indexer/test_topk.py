@@ -78,7 +78,7 @@ def check(rig, case, smaller=None):
         step = TopkStep(stage, case, rows(), rig.backend)
         return stage.run(step.launch, step.check, earlier=step.earlier)
 
-    large = sum(max(length, 4096) for length in case.lengths) > _MOST_INTERPRETED_SCORES
+    large = sum(max(length, 4096) for length in case.lengths if length) > _MOST_INTERPRETED_SCORES
     instead = smaller and partial(check, rig, smaller)
     rig.trial(case, attempt, case.conditions, large=large, smaller=instead)
 
@@ -106,10 +106,11 @@ def test_pattern(rig, pattern, shape):
 
 
 @pytest.mark.parametrize("pattern", ["one-bin", "mostly-zero", "last-bits", "edges"])
-@pytest.mark.parametrize("rows", [33, 130])
-def test_many_long_rows(rig, rows, pattern):
+@pytest.mark.parametrize(("rows", "k"), [(33, 2048), (130, 2048), (67, 512), (66, 100)])
+def test_many_long_rows(rig, rows, k, pattern):
     """Kernels choose their algorithm by the count of rows."""
-    check(rig, Case(lengths=tuple(range(16385, 16385 + rows)), k=2048, pattern=pattern))
+    case = Case(lengths=tuple(range(16385, 16385 + rows)), k=k, pattern=pattern)
+    check(rig, case, smaller=case.but(lengths=(*[0] * (rows - 3), 4097, *case.lengths[-2:])))
 
 
 @pytest.mark.parametrize("k", [1, 2, 31, 100, 512, 1024, 2047, 2048])

@@ -92,6 +92,14 @@ def multiply_integers(result, narrow, wide: tl.int64):
 
 
 @triton.jit
+def clamp_to_unit(x):
+    offs = tl.arange(0, 2)
+    tl.store(
+        x + offs, tl.where(offs == 0, tl.maximum(tl.load(x), 0.0), tl.minimum(tl.load(x), 1.0))
+    )
+
+
+@triton.jit
 def multiply_fp4(a, a_scales, b, b_scales, result):
     rows = tl.arange(0, 64)[:, None]
     values, scales = rows * 64 + tl.arange(0, 64), rows * 4 + tl.arange(0, 4)

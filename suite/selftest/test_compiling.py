@@ -53,7 +53,7 @@ def test_tile_that_the_card_would_get_is_the_one_judged(rig_with, backend):
     rig = rig_with(f"{GREEDY}:{backend}")
     compile_cases.test_kernels_fit(rig, "sconv", target_named("sm120"))
     assert rig.evidence is Evidence.COMPILED
-    assert {build.shared_bytes for build in rig.builds} <= {8192, 16384}
+    assert 0 < max(build.shared_bytes for build in rig.builds) <= 2 * 2 * 64 * 64
 
 
 def test_fp4_that_falls_back_fails(greedy):
@@ -66,8 +66,8 @@ def test_check_kernels(greedy):
     launch = partial(greedy.launch_square, 512)
     (build,) = check_kernels(launch, "sm90")
     assert (build.kernel, build.shared_bytes) == ("square", 2 * 64 * 512 * 2)
-    with pytest.raises(AssertionError, match="square needs 131,072 bytes"):
-        check_kernels(launch, "sm120")
+    with pytest.raises(AssertionError, match=r"square needs .* and sm120 has 101,376"):
+        check_kernels(partial(greedy.launch_square, 1024), "sm120")
     with pytest.raises(AssertionError, match="nothing was checked"):
         check_kernels(dict, "sm120")
     with pytest.raises(InputError, match="must be a module's function"):

@@ -131,6 +131,12 @@ def test_annotated_integer_is_wide(kernels):
     assert result.item() == (2**20 + 3) * 2**20
 
 
+def test_maximum_and_minimum_pass_over_nan(kernels):
+    (x,) = on_device(torch.full((2,), torch.nan))
+    kernels.clamp_to_unit[(1,)](x, num_warps=1)
+    assert x.tolist() == [0, 1]
+
+
 def test_fp4_dot_is_exact(kernels):
     draws = Draws(0)
     a, b = ((draws.bytes(0, 256, 64, 64), draws.bytes(126, 129, 64, 4)) for _ in range(2))

@@ -93,7 +93,7 @@
   edits: {'maximum = tl.full([ROWS], float("-inf"), tl.float32)': "maximum = tl.full([ROWS], 0, tl.float32)"}
 - name: tanh-overflows
   file: *attend
-  edits: {"tl.where(x < 0, -magnitude, magnitude)": "(tl.exp(2 * x) - 1) / (tl.exp(2 * x) + 1)"}
+  edits: {"tl.minimum(x * (2 * LOG2_E), 64.0)": "x * (2 * LOG2_E)"}
 - name: softcap-before-the-scale
   file: *attend
   edits: {"_tanh(score * (scale / softcap)) * (softcap * LOG2_E)": "_tanh(score / softcap) * (softcap * scale * LOG2_E)"}

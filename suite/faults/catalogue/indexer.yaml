@@ -66,7 +66,7 @@
   edits: {"table + position * table_row": "table + (position & 0xFFFF) * table_row"}
 - name: slot-through-fp32
   file: *quantize
-  edits: {"other=-1).to(tl.int64)": "other=-1).to(tl.float32).to(tl.int64)"}
+  edits: {"other=-1)": "other=-1).to(tl.float32).to(tl.int64)"}
 - name: products-rounded-to-bf16
   file: *logits
   edits: {"tl.maximum(products, 0) *": "tl.maximum(products, 0).to(tl.bfloat16).to(tl.float32) *"}

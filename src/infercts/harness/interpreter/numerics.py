@@ -112,6 +112,9 @@ def install(interpreter: ModuleType) -> None:
         source, target.scalar, toward_zero=rounding == interpreter._ir.ROUNDING_MODE.RTZ
     )
     builder.get_bf16 = lambda _, value: _encode(np.array([value]), tl.bfloat16)
+    # On a GPU these pass over NaN. Triton 3.6's interpreter spreads it.
+    builder.create_maxnumf = lambda self, a, b: self.binary_op(a, b, np.fmax)
+    builder.create_minnumf = lambda self, a, b: self.binary_op(a, b, np.fmin)
     # Triton 3.6 cannot name the fnuz types at all.
     patch_core = interpreter._patch_lang_core
 

@@ -19,16 +19,14 @@ def normalise(total, maximum, exp_sum, sink):
     """total / (exp_sum + the sink's weight), and 0 for a row that saw no key."""
     if sink is not None:
         # The weight overflows only where the sink takes everything, and 0 is then right.
-        exp_sum += tl.exp2(sink.to(tl.float32) * LOG2_E - maximum)
+        exp_sum += tl.exp2(sink * LOG2_E - maximum)
     return tl.where(exp_sum > 0, total / exp_sum, 0.0)
 
 
 @triton.jit
 def _tanh(x):
-    # From e^-2|x|, which cannot overflow.
-    decay = tl.exp2(tl.abs(x) * (-2 * LOG2_E))
-    magnitude = (1 - decay) / (1 + decay)
-    return tl.where(x < 0, -magnitude, magnitude)
+    growth = tl.exp2(tl.minimum(x * (2 * LOG2_E), 64.0))  # it is 1 long before that overflows
+    return (growth - 1) / (growth + 1)
 
 
 @triton.jit
@@ -150,7 +148,7 @@ def attend(
             q_main = _load_columns(q_rows, mask_row, stride_q_dim, 0, K_MAIN, K_SIZE)
             if K_TAIL > 0:
                 q_tail = _load_columns(q_rows, mask_row, stride_q_dim, K_MAIN, K_TAIL, K_SIZE)
-            pages = table + request.to(tl.int64) * stride_table_request
+            pages = table + tl.cast(request, tl.int64) * stride_table_request
 
             maximum = tl.full([ROWS], float("-inf"), tl.float32)
             exp_sum = tl.full([ROWS], 0, tl.float32)

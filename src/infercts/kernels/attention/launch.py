@@ -78,7 +78,7 @@ def paged_attention(
     )  # fmt: skip
 
 
-def _scratch_arguments(scratch: Scratch | None) -> tuple[Tensor | int | None, ...]:
+def _scratch_arguments(scratch: Scratch | None) -> tuple[object, ...]:
     if scratch is None:
         return None, 0, 0, 0, None, None, 0, 0
     statistics = scratch.maximum, scratch.exp_sum, *scratch.maximum.stride()[:2]

@@ -80,7 +80,7 @@ def _validate_scoring(operands: Operands, scoring: Scoring) -> None:
     if scoring.window is not None:
         require_count("window", scoring.window, least=1)
     if scoring.sinks is not None:
-        operands.check("sinks", scoring.sinks, "query heads", (torch.float32, *HALF_TYPES))
+        operands.check("sinks", scoring.sinks, "query heads", (torch.float32,))
     for name, descale in ("k_descale", scoring.k_descale), ("v_descale", scoring.v_descale):
         if descale is not None:
             is_scalar = isinstance(descale, Tensor) and descale.numel() == 1

@@ -35,8 +35,8 @@ class _Cut:
     pieces: Sequence[Piece]
     rows: range  # in a decode step, the padding too
     width: int  # of its logits
-    unit_rows: int
     most_units: int
+    unit_rows: int = 1
     gathers: bool = False
 
 
@@ -108,7 +108,7 @@ class IndexerPlanner:
     def reserve(self, *, max_tokens: int, max_requests: int, drafts: int, max_entries: int) -> None:
         """Room for any decode step within these limits."""
         rows = min(max_tokens, max_requests * (1 + drafts))
-        cut = _Cut([], range(rows), max_entries, unit_rows=1, most_units=rows)
+        cut = _Cut([], range(rows), max_entries, rows)
         self._reserve([cut, self._gathering(cut)] if self._pool else [cut])
 
     def lock(self) -> None:
@@ -154,7 +154,7 @@ class IndexerPlanner:
         native = longest > 1 and rows == requests * longest
         unit_rows = min(power_of_two_above(longest), self._most_unit_rows) if native else 1
         units = requests * ceil_div(longest, unit_rows) if native else rows
-        return [_Cut(pieces, range(rows), width, unit_rows, units)] if rows else []
+        return [_Cut(pieces, range(rows), width, units, unit_rows)] if rows else []
 
     def _prefill(self, requests: list[Piece]) -> list[_Cut]:
         if (starts := self._planning.chunk_starts) is not None:
@@ -167,8 +167,8 @@ class IndexerPlanner:
                 part,
                 chunks.rows_of(part),
                 chunks.width_of(part),
-                rows,
                 sum(ceil_div(len(piece.rows), rows) for piece in part),
+                rows,
             )
             for part in parts
         ]
@@ -188,7 +188,7 @@ class IndexerPlanner:
         parts = [cut.pieces for cut in prefill if gathers(cut, _PREFILL_GATHER)]
         gathering = [cut for cut in decode if gathers(cut, _DECODE_GATHER)]
         gathering += [
-            _Cut([piece], piece.rows, piece.context, 1, len(piece.rows))
+            _Cut([piece], piece.rows, piece.context, len(piece.rows))
             for piece in chunks.gather_launches(parts, most_rows)
         ]
         return masked, [self._gathering(cut) for cut in gathering]
@@ -227,7 +227,7 @@ class IndexerPlanner:
             schedule.copy_(torch.from_numpy(tasks))
             if lists:
                 owners = [piece.request for piece in cut.pieces for _ in piece.rows]
-                lists[0].copy_(torch.tensor(owners + [0] * (len(cut.rows) - len(owners))))
+                lists[0][: len(owners)].copy_(torch.tensor(owners))  # padding rows read no page
             gather_lists = GatherLists(*lists) if lists else None
             launches.append(Launch(rows, cut.width, cut.unit_rows, schedule, gather_lists))
         return launches

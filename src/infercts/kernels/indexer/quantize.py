@@ -6,7 +6,6 @@ from torch import Tensor
 from infercts.kernels import hopper
 from infercts.kernels.arguments import (
     FLOAT_TYPES,
-    INDEX_TYPES,
     Operands,
     ceil_div,
     require,
@@ -48,7 +47,7 @@ def _by_group(tensor: Tensor, group: int) -> tuple[int, ...]:
 
 def _check_rope(operands: Operands, positions: Tensor, cos_sin: Tensor, head_size: int) -> int:
     """Returns the rotary dimensions."""
-    operands.check("positions", positions, "tokens", INDEX_TYPES)
+    operands.check("positions", positions, "tokens", (torch.int64,))
     operands.check("cos_sin", cos_sin, "positions, rotary", FLOAT_TYPES)
     rotary = cos_sin.shape[1]
     require(
@@ -101,7 +100,7 @@ def indexer_k_store(
     operands = Operands()
     operands.check("k", k, "tokens, head size", (torch.bfloat16,))
     operands.check("norm_weight", norm_weight, "head size", FLOAT_TYPES)
-    operands.check("slot_mapping", slot_mapping, "tokens", INDEX_TYPES)
+    operands.check("slot_mapping", slot_mapping, "tokens", (torch.int64,))
     tokens, size = k.shape
     require_head_size("k", size)
     require_count("ratio", ratio, least=1)

@@ -53,8 +53,8 @@ def _rotate(even, odd, table_rows, stride, mask, ROTARY: tl.constexpr):
     turns = mask[:, None] & (pair >= 0)
     stride = tl.cast(stride, tl.int64)
     cosines = table_rows[:, None] + pair * stride
-    cos = tl.load(cosines, turns, other=1).to(tl.float32)
-    sin = tl.load(cosines + ROTARY // 2 * stride, turns, other=0).to(tl.float32)
+    cos = tl.load(cosines, turns, other=1)
+    sin = tl.load(cosines + ROTARY // 2 * stride, turns, other=0)
     return _to_bf16(even * cos - odd * sin), _to_bf16(odd * cos + even * sin)
 
 
@@ -93,7 +93,7 @@ def quantize_queries(
     row = tl.program_id(0) * ROWS + tl.arange(0, ROWS)
     token, head = (row // HEADS).to(tl.int64), (row % HEADS).to(tl.int64)
     mask = token < tokens
-    position = tl.load(positions + token * positions_token, mask, other=0).to(tl.int64)
+    position = tl.load(positions + token * positions_token, mask, other=0)
     even, odd = _load_pairs(q + token * q_token + head * q_head, q_column, mask, SIZE)
     even, odd = _rotate(even, odd, table + position * table_row, table_column, mask, ROTARY)
     packed, scale = _quantize_pairs(even, odd)
@@ -117,12 +117,12 @@ def store_keys(
 ):  # fmt: skip
     follow_previous_kernel(HOPPER)
     token = tl.program_id(0).to(tl.int64) * TOKENS + tl.arange(0, TOKENS)
-    slot = tl.load(slots + token * slots_token, token < tokens, other=-1).to(tl.int64)
-    position = tl.load(positions + token * positions_token, token < tokens, other=0).to(tl.int64)
+    slot = tl.load(slots + token * slots_token, token < tokens, other=-1)
+    position = tl.load(positions + token * positions_token, token < tokens, other=0)
     stored = (slot >= 0) & ((position + 1) % RATIO == 0)
 
     even, odd = _load_pairs(k + token * k_token, k_column, token < tokens, SIZE)
-    gain = tl.load(norm + tl.arange(0, SIZE).to(tl.int64) * norm_column).to(tl.float32)
+    gain = tl.load(norm + tl.arange(0, SIZE).to(tl.int64) * norm_column)
     even_gain, odd_gain = gain.reshape(1, SIZE // 2, 2).split()
     inverse_rms = tl.rsqrt(tl.sum(even * even + odd * odd, 1) / SIZE + eps)[:, None]
     even, odd = _to_bf16(even * inverse_rms * even_gain), _to_bf16(odd * inverse_rms * odd_gain)

@@ -65,7 +65,8 @@ def topk(logits: Tensor, lengths: Tensor, out: Tensor) -> None:
     require_k(out.shape[1])
     require(logits.shape[1] <= _MOST_WIDTH, f"rows may be {_MOST_WIDTH:,} wide at most")
     require_runnable(logits)
-    words = len(logits) * _cutting(*logits.shape, out.shape[1]).list_words
+    rows, width = logits.shape
+    words = rows * _cutting(rows, width, out.shape[1]).list_words
     launch_topk(logits, lengths, out, out.new_empty(words))
 
 

@@ -63,7 +63,7 @@ def _pile_maxima(
     scores, stride, pile, step, length, RUN: tl.constexpr, WHOLE_RUNS: tl.constexpr,
     LOADS: tl.constexpr,
 ):  # fmt: skip
-    """The best score in the runs pile, pile + step, ... of one row."""
+    """The best score in the runs pile, pile + step, ... of one row. A maximum passes over NaN."""
     best = tl.full(pile.shape, -float("inf"), tl.float32)
     start = (pile * RUN)[:, :, None]
     column = start + tl.arange(0, RUN)[None, None, :]
@@ -74,8 +74,7 @@ def _pile_maxima(
             # A load is wide only if its mask is the same for the whole run.
             inside = (start if WHOLE_RUNS else column) < left
             run = tl.load(scores[:, :, None] + (skipped + column) * stride, inside, other=0)
-            counts = (column < left) & (run == run)
-            best = tl.maximum(best, tl.max(tl.where(counts, run, -float("inf")), 2))
+            best = tl.maximum(best, tl.max(tl.where(column < left, run, -float("inf")), 2))
     return best
 
 

@@ -1,4 +1,4 @@
-# mypy: disable-error-code="no-untyped-def, untyped-decorator"
+# mypy: disable-error-code="no-untyped-def, untyped-decorator, assignment, var-annotated, misc"
 """A tile of tokens by channels: store the inputs in the state, then convolve.
 
 A tap inside this step comes from x and an earlier one from the state. So no program reads a slot
@@ -30,7 +30,7 @@ def convolve(
     offs_channel = (tl.program_id(0) % blocks * CHANNELS + tl.arange(0, CHANNELS))[None, :]
     mask_token = offs_token < tokens
     mask_channel = offs_channel < ALL_CHANNELS
-    slot = tl.load(slots + offs_token * stride_slots, mask=mask_token, other=-1).to(tl.int64)
+    slot = tl.load(slots + offs_token * stride_slots, mask=mask_token, other=-1)
     position = tl.load(positions + offs_token * stride_positions, mask=mask_token, other=0)
     request = tl.load(seq_idx + offs_token * stride_seq_idx, mask=mask_token, other=0)
     first_row = tl.load(query_start + offs_token * stride_query_start, mask=mask_token, other=0)
@@ -65,8 +65,8 @@ def convolve(
             page = tl.load(table + earlier // PAGE * stride_table_page, mask=in_state, other=0)
             offs_state = page.to(tl.int64) * stride_state_page
             offs_state += (earlier % PAGE).to(tl.int64) * stride_state_slot
-            from_state = tl.load(state + offs_state, mask=in_state & mask_channel, other=0.0)
-            mended += (tl.where(in_step, values[tap], from_state),)
+            from_step = tl.where(in_step, values[tap], 0.0)
+            mended += (tl.load(state + offs_state, mask=in_state & mask_channel, other=from_step),)
         values = mended + (own,)  # noqa: RUF005 (Triton has no unpacking)
 
     total = tl.full([TOKENS, CHANNELS], 0, tl.float32)

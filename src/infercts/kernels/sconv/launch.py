@@ -89,7 +89,8 @@ def _validate(
     operands.check("weight", weight, "channels, taps", FLOAT_TYPES)
     operands.check("state", state, "pages, heads, page size, columns", (x.dtype,))
     operands.check("out", out, "tokens, channels", (x.dtype,))
-    for name in "positions", "slot_mapping", "seq_idx", "query_start":
+    operands.check("slot_mapping", batch.slot_mapping, "tokens", (torch.int64,))
+    for name in "positions", "seq_idx", "query_start":
         operands.check(name, getattr(batch, name), "tokens", INDEX_TYPES)
     operands.check("block_table", batch.block_table, "requests, table width", INDEX_TYPES)
     require_count("the stream's offset", stream.offset)
