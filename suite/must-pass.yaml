@@ -1,6 +1,6 @@
 # Written by `pytest --pin-must-pass`.
 format: 1
-version: 2
+version: 3
 portable:
 - suite/attention/test_crossings.py::test_feature[bfloat16-bare-decode]
 - suite/attention/test_crossings.py::test_feature[bfloat16-bare-prefill]
@@ -1204,6 +1204,37 @@ portable:
 - suite/memory/test_serve_profiles.py::test_the_moe_gets_profiles_that_fit[24]
 - suite/memory/test_serve_profiles.py::test_the_moe_gets_profiles_that_fit[8]
 - suite/memory/test_serve_profiles.py::test_the_quant_follows_the_intent
+- suite/perf/test_speed.py::test_result[attention-11x16K-8to1]
+- suite/perf/test_speed.py::test_result[attention-1x128K]
+- suite/perf/test_speed.py::test_result[attention-1x32K-8to1]
+- suite/perf/test_speed.py::test_result[attention-1x8K]
+- suite/perf/test_speed.py::test_result[attention-64K-and-31x1K]
+- suite/perf/test_speed.py::test_result[attention-64x4K]
+- suite/perf/test_speed.py::test_result[attention-8x8K]
+- suite/perf/test_speed.py::test_result[attention-diffkv-8x16K]
+- suite/perf/test_speed.py::test_result[attention-verify-2x32K-8to1]
+- suite/perf/test_speed.py::test_result[k-store-256]
+- suite/perf/test_speed.py::test_result[k-store-8192]
+- suite/perf/test_speed.py::test_result[layer-16x32K]
+- suite/perf/test_speed.py::test_result[layer-1x128K]
+- suite/perf/test_speed.py::test_result[layer-64x32K]
+- suite/perf/test_speed.py::test_result[logits-16x32K]
+- suite/perf/test_speed.py::test_result[logits-1x128K]
+- suite/perf/test_speed.py::test_result[logits-64x32K]
+- suite/perf/test_speed.py::test_result[logits-prefill-2048x32K]
+- suite/perf/test_speed.py::test_result[logits-verify-32x32K]
+- suite/perf/test_speed.py::test_result[metadata-1x2048]
+- suite/perf/test_speed.py::test_result[metadata-500x1]
+- suite/perf/test_speed.py::test_result[q-quantize-64]
+- suite/perf/test_speed.py::test_result[q-quantize-8192]
+- suite/perf/test_speed.py::test_result[sconv-1x8192]
+- suite/perf/test_speed.py::test_result[sconv-64x1]
+- suite/perf/test_speed.py::test_result[topk-2048-of-8x16K]
+- suite/perf/test_speed.py::test_result[topk-512-of-128x4K]
+- suite/perf/test_speed.py::test_result[topk-512-of-1x128K]
+- suite/perf/test_speed.py::test_result[topk-512-of-2048x32K]
+- suite/perf/test_speed.py::test_result[topk-512-of-64x32K]
+- suite/perf/test_speed.py::test_result[topk-512-of-8x4K]
 - suite/platform/test_conversions.py::test_from_fp4
 - suite/platform/test_conversions.py::test_to_fp4[bf16]
 - suite/platform/test_conversions.py::test_to_fp4[fp16]

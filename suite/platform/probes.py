@@ -5,7 +5,15 @@ import triton.language as tl
 
 from infercts.kernels.indexer.quantize_kernel import nearest_code
 
-BLOCK = 1024
+BLOCK, STREAMED = 1024, 4096
+
+
+@triton.jit
+def stream(source, sums, SIZE: tl.constexpr):
+    """Reads, and next to nothing else. With a size of 0, it is the empty kernel."""
+    if SIZE:
+        program = tl.program_id(0)
+        tl.store(sums + program, tl.sum(tl.load(source + program * SIZE + tl.arange(0, SIZE))))
 
 
 @triton.jit

@@ -7,6 +7,7 @@ from typing import Annotated
 
 import typer
 
+from infercts.cli.bench import bench
 from infercts.cli.compare import compare_
 from infercts.cli.compile import compile_
 from infercts.cli.faults import faults
@@ -23,6 +24,7 @@ app = typer.Typer(
 )
 app.command()(qualify)
 app.command("compile")(compile_)
+app.command()(bench)
 app.command("compare")(compare_)
 app.command()(verify)
 app.command()(report)

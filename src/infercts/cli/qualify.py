@@ -36,6 +36,9 @@ def qualify(
     seed: Annotated[int, typer.Option(help="Seeds every case's inputs.")] = 0,
     out: Annotated[Path, typer.Option(help="The result's folder.")] = Path("infercts-results"),
     waivers: Annotated[Path | None, typer.Option(help="A YAML file of known failures.")] = None,
+    baseline: Annotated[
+        Path | None, typer.Option(help="An earlier result, whose times the kernels must keep.")
+    ] = None,
     each_device: Annotated[
         bool,
         typer.Option(
@@ -57,6 +60,7 @@ def qualify(
         raise InputError("--each-device qualifies this machine's cards, so it takes no --tx")
     name = "" if target is None else target_named(target).name
     options = [f"--backend={backend}", f"--seed={seed}"] + [f"--waivers={waivers}"] * bool(waivers)
+    options += [f"--baseline={baseline}"] * bool(baseline)
     options += model_options.for_pytest(model, tp, kv_dtype, max_len)
     shelf = prepare_folder(out)
     if each_device and (cards := bindings()):

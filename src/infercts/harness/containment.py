@@ -7,6 +7,7 @@ from typing import Any
 
 import msgspec
 import pytest
+import torch
 
 from infercts.harness.machine import has_triton
 from infercts.harness.rig import CaseFailure
@@ -78,7 +79,8 @@ class Containment:
         self._watchdog.watch(BUILD_TIMEOUT if builds else CASE_TIMEOUT)
         try:
             done = yield
-            broken = self._run.machine.is_broken()
+            if not (broken := self._run.machine.is_broken()) and self._run.machine.card:
+                torch.cuda.empty_cache()  # or an idle worker would keep the others' memory
         finally:
             self._watchdog.watch(None)
         if broken and self._orders:

@@ -31,6 +31,10 @@ class Machine:
     def device(self) -> torch.device:
         return torch.device("cuda" if self.card else "cpu")
 
+    @property
+    def card_name(self) -> str:
+        return self.card.target.description if self.card else "cpu"
+
     def fit(self, target: Target) -> Target:
         """The target's parameters, as far as this machine can honour them."""
         if self.card is None:

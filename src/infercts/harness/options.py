@@ -19,7 +19,7 @@ MARKERS = {
     "selftest": "tests the suite itself; on no must-pass list",
     "recorded": "replays a real measurement",
     "advisory": "on no must-pass list, since not every machine can run it",
-    "unpinned": "must pass, but comes from a file that not every user has",
+    "unpinned": "must pass, but depends on a file or a card that not every user has",
 }
 
 
@@ -48,6 +48,8 @@ def add_options(parser: pytest.Parser) -> None:
     seconds(CASE_TIMEOUT, "a case that takes longer has hung (default: 300; on the CPU, 1800)")
     seconds(BUILD_TIMEOUT, "the same for a build or a first call (default: 5 times that)")
     seconds("--time-budget", "how long each property explores (default: 60 in the nightly profile)")
+    add("--baseline", type=Path, metavar="DIR", help="hold `perf` cases to this earlier result")
+    add("--only-measure", action="store_true", help="private to `infercts bench`")
     add("--pin-must-pass", action="store_true", help="rewrite the pinned must-pass lists")
     add("--qualify", metavar="TARGET", help="private to `infercts qualify`")
     add("--result-dir", type=Path, help="private to `infercts qualify`")

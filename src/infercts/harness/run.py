@@ -20,6 +20,7 @@ from infercts.models import Shapes, read_model
 from infercts.protocol import Condition
 from infercts.results.records import Stack
 from infercts.results.regressions import Regression, read_regressions
+from infercts.results.speed import Records, read_records
 from infercts.targets import PORTABLE, Target, all_targets, target_named
 from infercts.targets.detect import VISIBILITY_VARIABLES
 
@@ -30,7 +31,7 @@ _BUILD_TO_CASE = 5
 _NIGHTLY_SECONDS = 60
 _MOST_SECONDS = 10**7
 _MODEL_OPTIONS = "tp", "kv_dtype", "max_len"
-_Files = tuple[dict[str, Regression], list[Shapes]]
+_Files = tuple[dict[str, Regression], list[Shapes], Records, set[str]]
 
 
 @dataclass
@@ -49,6 +50,8 @@ class Run:
     time_budget: float | None  # for each property
     regressions: dict[str, Regression]
     models: list[Shapes]
+    speed_records: Records
+    timed_cases: set[str]  # those that have a record, and so must pass
     without: Conditions
     example: str | None
     watchdog: Watchdog
@@ -79,10 +82,11 @@ class Run:
         nightly = getattr(option, "hypothesis_profile", None) == "nightly"
         budget = _seconds("--time-budget", option.time_budget)
         if orders:
-            regressions, models = msgspec.json.decode(orders["files"], type=_Files)
+            regressions, models, records, timed = msgspec.json.decode(orders["files"], type=_Files)
         else:
             saved = [path.expanduser() for path in option.regressions]
             regressions, models = read_regressions(config.rootpath, saved), _models(option)
+            records, timed = _speed_records(config, machine)
         return cls(
             config=config,
             machine=machine,
@@ -98,6 +102,8 @@ class Run:
             time_budget=budget or (_NIGHTLY_SECONDS if nightly else None),
             regressions=regressions,
             models=models,
+            speed_records=records,
+            timed_cases=timed,
             without=_conditions(option.without),
             example=_json_text(option.example),
             watchdog=_watchdog(option.case_timeout, option.build_timeout, machine),
@@ -105,7 +111,9 @@ class Run:
 
     def orders(self) -> dict[str, Any]:
         """What a worker must not work out for itself, since its host may differ."""
-        files = msgspec.json.encode((self.regressions, self.models))
+        files = msgspec.json.encode(
+            (self.regressions, self.models, self.speed_records, self.timed_cases)
+        )
         return {"named": self.named, "search_seed": self.search_seed, "files": files}
 
     @property
@@ -116,6 +124,9 @@ class Run:
         if self.machine.card:
             return self.machine.card.target
         return self.targets[REHEARSED_BY_DEFAULT[0]]
+
+    def speed_record(self, case_id: str) -> dict[str, float] | None:
+        return self.speed_records.get(self.machine.card_name, {}).get(case_id)
 
     def stack(self) -> Stack:
         return self.machine.stack(self.backend, self.seed, self.search_seed)
@@ -160,7 +171,9 @@ class Run:
         options += [f"--regressions={path}" for path in self.config.option.regressions]
         if case_id.startswith("suite/memory/"):
             options += [f"--allocator-logs={path}" for path in self.config.option.allocator_logs]
-        if case_id.startswith("suite/models/"):
+        if case_id.startswith("suite/perf/") and self.config.option.baseline:
+            options.append(f"--baseline={self.config.option.baseline}")
+        if case_id.startswith(("suite/models/", "suite/perf/")):
             options += [f"--model={path}" for path in self.config.option.model]
             options += [f"{_flag(name)}={it}" for name, it in _serving(self.config.option).items()]
         if not self.qualifying:
@@ -206,6 +219,19 @@ def _flag(name: str) -> str:
 def _serving(option: Any) -> dict[str, Any]:
     given = {name: getattr(option, name) for name in _MODEL_OPTIONS}
     return {name: value for name, value in given.items() if value is not None}
+
+
+def _speed_records(config: pytest.Config, machine: Machine) -> tuple[Records, set[str]]:
+    option, baseline = config.option, config.option.baseline and config.option.baseline.expanduser()
+    if option.only_measure or not (machine.card or baseline):
+        return {}, set()
+    records = read_records(config.rootpath, baseline, option.backend)
+    if not machine.card:  # the cards are on other hosts
+        return records, {case for of_card in records.values() for case in of_card}
+    if baseline and machine.card_name not in records:
+        cards = ", ".join(records)
+        raise InputError(f"{baseline}: its times are of {cards}, and not of {machine.card_name}")
+    return records, set(records.get(machine.card_name, ()))
 
 
 def _models(option: Any) -> list[Shapes]:

@@ -1,0 +1,47 @@
+"""How slow a kernel may be: against the floor, and against its record."""
+
+from fnmatch import fnmatch
+
+# Cards of one model differ, by 4% among the H100s that we timed. A run's noise cannot show that.
+CARD_SPREAD = 0.06
+MOST_NOISE = 0.08  # of the time; with more, a slowdown of 15% could hide
+
+# The least share of the floor for the builtin kernels, by the first pattern that fits: about four
+# fifths of what an H100 reaches. Work of a few microseconds is bound by latency, not by the floor.
+_LEAST_SHARES = {
+    "sm90": {
+        "attention-1x128K": 0.8,
+        "attention-64*": 0.8,
+        "attention-8x8K": 0.75,
+        "attention-diffkv-*": 0.75,
+        "attention-*": 0.35,
+        "logits-*": 0.3,
+        "layer-*": 0.15,
+        "topk-*-2048x*": 0.25,
+        "topk-*": 0.07,
+        "sconv-1x8192": 0.7,
+        "q-quantize-8192": 0.5,
+        "*": 0.2,
+    }
+}
+
+
+def least_share(target, name):
+    shares = _LEAST_SHARES.get(target, {})
+    return next((share for pattern, share in shares.items() if fnmatch(name, pattern)), None)
+
+
+def objection(timing, floor, record, share):
+    """Why the timing fails, or None. `record` is a case's figures; `share` may be None."""
+    took, was = timing.microseconds, record["microseconds"]
+    if share and floor / took < share:
+        return (
+            f"{took:.1f} µs is {floor / took:.0%} of the floor of {floor:.1f}; {share:.0%} is due"
+        )
+    allowed = was * (1 + CARD_SPREAD) + min(timing.noise, MOST_NOISE * was)
+    if took > allowed:
+        return (
+            f"{took:.2f} µs (noise {timing.noise:.2f}) is {took / was - 1:.0%} slower than its "
+            f"record of {was:.2f}; {allowed:.2f} is allowed"
+        )
+    return None

@@ -1,0 +1,38 @@
+"""Times launches on the card: in a graph, each on inputs of its own, with cold caches."""
+
+from statistics import median, quantiles
+from typing import NamedTuple
+
+import torch
+
+_FLUSH_BYTES = 2**29  # twice the largest last-level cache of any target
+_WARM_UPS, _REPLAYS = 3, 15
+
+
+class Timing(NamedTuple):
+    microseconds: float  # of one launch: the median of the replays
+    noise: float  # their interquartile range
+
+
+def time_launches(launches, *, captured=True):
+    """Each launch must have run once, so that nothing is built while it is timed."""
+
+    def replay():
+        return [launch() for launch in launches]
+
+    if captured:
+        graph = torch.cuda.CUDAGraph()
+        with torch.cuda.graph(graph):
+            _kept = replay()  # so that no two launches share an output that they allocate
+        replay = graph.replay
+    flush, times = torch.ones(_FLUSH_BYTES // 4, device="cuda"), []
+    for _ in range(_WARM_UPS + _REPLAYS):
+        start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+        flush.sum()  # which also keeps the card busy until the replay is queued
+        start.record()
+        replay()
+        end.record()
+        end.synchronize()
+        times.append(1e3 * start.elapsed_time(end) / len(launches))
+    low, _, high = quantiles(times[_WARM_UPS:])
+    return Timing(median(times[_WARM_UPS:]), high - low)
