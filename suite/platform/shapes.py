@@ -68,6 +68,8 @@ INDEXER = {
     "two levels, 64K": (_LAYERS, LARGE_POOL),
     "two levels, prefill": (_LAYERS.but(requests=((32, 3000),)), LARGE_POOL),
 }
+# What a quick rehearsal builds.
+_FEW = "decode", "4096 channels", "two levels, 64K", "K store", "Q quantisation"
 _TOKENS = writers.WriterCase(requests=((5, 70),), ratio=2)
 
 
@@ -75,6 +77,8 @@ def _staged(rig, operation, shapes, settle):
     """Each shape inside the operation's scope: its name, its case, and a stage for it."""
     scope = rig.loaded.scopes.get(operation)
     for name, (case, pool) in shapes.items() if scope else ():
+        if rig.is_quick and name not in _FEW:
+            continue
         case = settle(case, scope)
         if not case.outside(scope) and (rig.target.fp8 or not getattr(case, "fp8", False)):
             if rig.device.type == "cuda":
@@ -131,7 +135,9 @@ def _bare_operations(rig):
         yield "quantisation"
         x = zeros(torch.bfloat16, 64, 128)
         rig.backend.mxfp4_quantize(x, zeros(torch.uint8, 64, 64), zeros(torch.uint8, 64, 4))
-    for width, k in [(2**15, 512), (2**20, 2048)] * ("topk" in rig.loaded.scopes):
+    for width, k in [(2**15, 512), (2**20, 2048)] * (
+        "topk" in rig.loaded.scopes and not rig.is_quick
+    ):
         yield f"top {k} of {width // 1024}K"
         lengths = zeros(torch.int32, 4) + width
         rig.backend.topk(zeros(torch.float32, 4, width), lengths, zeros(torch.int32, 4, k))
@@ -140,12 +146,16 @@ def _bare_operations(rig):
 SUBJECTS = {"attention": _attention, "sconv": _sconv, "indexer": _indexer}
 
 
-def drive(backend_name, target, subjects):
+def drive(backend_name, target, subjects, is_quick=False):
     """Yields each shape's name, and then launches it."""
     loaded = load_backend(backend_name)
     device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
     rig = SimpleNamespace(
-        loaded=loaded, backend=loaded.implementation, target=target, device=device
+        loaded=loaded,
+        backend=loaded.implementation,
+        target=target,
+        device=device,
+        is_quick=is_quick,
     )
     for subject in subjects:
         yield from SUBJECTS[subject](rig)

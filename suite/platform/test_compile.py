@@ -4,6 +4,7 @@ from functools import partial
 
 import pytest
 
+from infercts.backends import DEFAULT_BACKEND
 from infercts.compiling.process import build_apart
 from infercts.compiling.table import problems_of
 from infercts.harness.launches import watching_launches
@@ -37,7 +38,10 @@ def runs_here_without_triton(rig, subject):
 def test_kernels_fit(rig, subject, target):
     builds, error = [], ""
     if has_triton():
-        launch = partial(drive, rig.run.backend.name, target, [subject])
+        # The self-tests build every shape of the builtin kernels, for every target.
+        is_asked_for = rig.run.named == (target.name,) or rig.run.machine.card
+        is_quick = rig.run.backend.name == DEFAULT_BACKEND and not is_asked_for
+        launch = partial(drive, rig.run.backend.name, target, [subject], is_quick)
         builds, error = build_apart(launch, target)
         if error and rig.run.machine.card:  # its kernels of other kinds may need a real GPU
             builds, error = build_apart(launch, target, hide_gpus=False)
