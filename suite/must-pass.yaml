@@ -1,6 +1,6 @@
 # Written by `pytest --pin-must-pass`.
 format: 1
-version: 3
+version: 1
 portable:
 - suite/attention/test_crossings.py::test_feature[bfloat16-bare-decode]
 - suite/attention/test_crossings.py::test_feature[bfloat16-bare-prefill]

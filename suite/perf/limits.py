@@ -6,8 +6,8 @@ from fnmatch import fnmatch
 CARD_SPREAD = 0.06
 MOST_NOISE = 0.08  # of the time; with more, a slowdown of 15% could hide
 
-# The least share of the floor for the builtin kernels, by the first pattern that fits: about four
-# fifths of what an H100 reaches. Work of a few microseconds is bound by latency, not by the floor.
+# The least share of the floor for the builtin kernels, by the first pattern that fits, and below
+# what an H100 reaches. Work of a few microseconds is bound by latency, not by the floor.
 _LEAST_SHARES = {
     "sm90": {
         "attention-1x128K": 0.8,

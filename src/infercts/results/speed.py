@@ -6,15 +6,13 @@ from infercts.errors import InputError
 from infercts.results.reading import find_results, read_result
 from infercts.results.records import Outcome
 
-SHIPPED = "measurements/speed"
+SHIPPED = "measurements"
 # By card's name, and then by case: its figures.
 Records = dict[str, dict[str, dict[str, float]]]
 
 
 def read_records(root: Path, baseline: Path | None, backend: str) -> Records:
     """The user's baseline takes the place of the shipped records. The newest time counts."""
-    if baseline is None and not (root / SHIPPED).is_dir():
-        return {}
     results = [read_result(path) for path in find_results(baseline or root / SHIPPED)]
     records: Records = {}
     for result in sorted(results, key=lambda result: result.started.timestamp()):
