@@ -2,7 +2,9 @@
 
 from fnmatch import fnmatch
 
-# Cards of one model differ, by 4% among the H100s that we timed. A run's noise cannot show that.
+from infercts.results.speed import kernel_time
+
+# A run's noise cannot show that cards of one model differ, as H100s do by up to 5%.
 CARD_SPREAD = 0.06
 MOST_NOISE = 0.08  # of the time; with more, a slowdown of 15% could hide
 
@@ -31,17 +33,16 @@ def least_share(target, name):
     return next((share for pattern, share in shares.items() if fnmatch(name, pattern)), None)
 
 
-def objection(timing, floor, record, share):
-    """Why the timing fails, or None. `record` is a case's figures; `share` may be None."""
-    took, was = timing.microseconds, record["microseconds"]
+def objection(figures, record, share):
+    """Why a case's figures fail, or None. `record` is its earlier figures; `share` may be None."""
+    took, noise, floor = (figures[f"{x}microseconds"] for x in ("", "noise_", "floor_"))
     if share and floor / took < share:
+        return f"{took:.1f} µs reaches {floor / took:.0%} of the floor, and {share:.0%} is due"
+    was = record["microseconds"]
+    allowed = was * (1 + CARD_SPREAD) + min(noise, MOST_NOISE * was)
+    if kernel_time(figures) and took > allowed:
         return (
-            f"{took:.1f} µs is {floor / took:.0%} of the floor of {floor:.1f}; {share:.0%} is due"
-        )
-    allowed = was * (1 + CARD_SPREAD) + min(timing.noise, MOST_NOISE * was)
-    if took > allowed:
-        return (
-            f"{took:.2f} µs (noise {timing.noise:.2f}) is {took / was - 1:.0%} slower than its "
+            f"{took:.2f} µs (noise {noise:.2f}) is {took / was - 1:.0%} slower than its "
             f"record of {was:.2f}; {allowed:.2f} is allowed"
         )
     return None

@@ -62,16 +62,16 @@ def test_speed(request, rig, name, workload):
     floor = card.floor(*workload.work)
     captured = workload.is_captured and Condition.GRAPH.value not in bench.scope.without
     launches = rig.when_there_is_room(lambda: warm_launches(bench, workload))
+    rig.figures |= {"floor_microseconds": floor, "in_a_graph": captured, **card._asdict()}
 
     record = rig.run.speed_record(request.node.nodeid)
     is_stated = rig.run.backend.name == DEFAULT_BACKEND and name in WORKLOADS
     share = limits.least_share(rig.run.machine.card.target.name, name) if is_stated else None
     for _ in range(_TRIES):
         timing = time_launches(launches, captured=captured)
-        objection = record and limits.objection(timing, floor, record, share)
+        rig.figures |= {"microseconds": timing.microseconds, "noise_microseconds": timing.noise}
+        objection = record and limits.objection(rig.figures, record, share)
         if not objection and timing.noise <= limits.MOST_NOISE * timing.microseconds:
             break
-    rig.figures |= {"microseconds": timing.microseconds, "noise_microseconds": timing.noise}
-    rig.figures |= {"floor_microseconds": floor, "in_a_graph": captured, **card._asdict()}
     if objection:
         raise CaseFailure(objection)

@@ -23,7 +23,6 @@ from suite.perf.attention import Attention
 from suite.perf.sconv import Convolution, Metadata
 from suite.perf.scoring import Logits, Topk
 from suite.perf.shapes import WORKLOADS, of_model
-from suite.perf.timing import Timing
 from suite.perf.writers import KStore, QQuantize
 from suite.selftest import made_up
 
@@ -84,12 +83,20 @@ def test_model_gets_workloads_of_its_own():
         (109, 4, None, None),
         (109, 1, None, "9% slower than its record"),
         (115, 50, None, "15% slower than its record"),
-        (100, 0, 0.7, "60% of the floor of 60.0; 70% is due"),
+        (100, 0, 0.7, "60% of the floor, and 70% is due"),
     ],
 )
 def test_limits(took, noise, share, objection):
-    found = limits.objection(Timing(took, noise), 60, {"microseconds": 100}, share)
+    figures = {"microseconds": took, "noise_microseconds": noise, "floor_microseconds": 60}
+    found = limits.objection(figures, {"microseconds": 100}, share)
     assert objection in found if objection else found is None
+
+
+@pytest.mark.parametrize(("took", "fails"), [(1.04, False), (1.7, True)])
+def test_time_of_under_two_launches_is_held_to_no_record(took, fails):
+    figures = {"microseconds": took, "noise_microseconds": 0, "floor_microseconds": 0.82}
+    figures["launch_microseconds"] = 0.82
+    assert bool(limits.objection(figures, {"microseconds": 0.7}, None)) == fails
 
 
 def test_shares_are_stated_only_where_a_card_was_measured():

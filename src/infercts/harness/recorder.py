@@ -132,7 +132,7 @@ class Recorder:
             )
             reason = reason.removeprefix("Skipped: ")
         elif report.failed:
-            outcome, reason = Outcome.CRASHED if crashed else Outcome.FAILED, report.longreprtext
+            outcome, reason = Outcome.CRASHED if crashed else Outcome.FAILED, _text_of(report)
         fields = {"id": report.nodeid, "outcome": outcome, "reason": reason, **facts}
         fields["stack"] = self._stack_of.get(getattr(report, "node", None), 0)
         return msgspec.convert({**fields, "seconds": round(report.duration, 3)}, Case)
@@ -232,6 +232,11 @@ def _status_without_a_verdict(result: Result, status: int) -> int:
         return status or pytest.ExitCode.INTERRUPTED
     excused = [case.is_excused for case in result.cases if case.outcome.is_failure]
     return pytest.ExitCode.OK if excused and all(excused) else status
+
+
+def _text_of(report: pytest.TestReport) -> str:
+    """Without the line in which xdist names its worker's interpreter."""
+    return report.longrepr if isinstance(report.longrepr, str) else report.longreprtext
 
 
 def _rank(case: Case) -> tuple[int, bool]:

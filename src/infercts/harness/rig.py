@@ -2,11 +2,13 @@
 
 import gc
 import hashlib
+import sys
 import time
 import traceback
 from collections.abc import Callable, Iterable
 from contextlib import suppress
 from functools import partial
+from pathlib import Path
 from typing import Any, NoReturn, TypeVar
 
 import pytest
@@ -169,5 +171,12 @@ def _describe(problem: Exception) -> str:
         problem = problem.__cause__
     frames = traceback.extract_tb(problem.__traceback__)
     own = [f for f in frames if not any(p in f.filename for p in ("/harness/", "/triton/"))]
-    lines = [f"  {frame.filename}:{frame.lineno}: {frame.line}" for frame in own[-3:]]
+    lines = [f"  {_shortest(frame.filename)}:{frame.lineno}: {frame.line}" for frame in own[-3:]]
     return "\n".join([f"{type(problem).__name__}: {problem}", *lines])
+
+
+def _shortest(filename: str) -> str:
+    """From its package on, so that a failure reads alike on every machine."""
+    path = Path(filename)
+    names = [str(path.relative_to(root)) for root in sys.path if root and path.is_relative_to(root)]
+    return min(names, key=len, default=filename)

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from enum import Enum
 
 from infercts.results.records import Case, Outcome, Result
+from infercts.results.speed import kernel_time
 
 _MARGIN_FACTOR, _MARGIN_STEP = 1.25, 0.05  # a share of the bound must grow by both
 _LEAST_SLOWDOWN = 1.03  # clocks drift between runs by more than within one
@@ -169,7 +170,7 @@ def _margin_change(before: Case, after: Case) -> Iterator[Change]:
 
 
 def _slowdown(before: Case, after: Case) -> Iterator[Change]:
-    was, now = (case.figures.get("microseconds") for case in (before, after))
+    was, now = before.figures.get("microseconds"), kernel_time(after.figures)
     noise = sum(case.figures.get("noise_microseconds", 0) for case in (before, after))
     if was and now and now > max(was + noise, was * _LEAST_SLOWDOWN):
         detail = f"{was:.1f} to {now:.1f} µs (+{now / was - 1:.0%}; noise {noise:.1f} µs)"

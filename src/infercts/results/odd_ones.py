@@ -6,6 +6,7 @@ from statistics import median_low
 
 from infercts.results.compare import grown_margin
 from infercts.results.records import Case, Outcome, Result
+from infercts.results.speed import kernel_time
 
 _LEAST_SLOWDOWN = 1.1  # healthy cards of one model differ by a few percent
 
@@ -61,5 +62,5 @@ def _by_figures(cases: Mapping[str, Case]) -> Iterator[tuple[str, str]]:
             yield card, f"{share:.0%} of its bound, where others use {usual:.0%}"
     for card, time in times.items():
         usual, noise = median_low(times.values()), cases[card].figures.get("noise_microseconds", 0)
-        if time - noise > usual * _LEAST_SLOWDOWN:
+        if kernel_time(cases[card].figures) and time - noise > usual * _LEAST_SLOWDOWN:
             yield card, f"{time:.1f} µs, where others take {usual:.1f}"

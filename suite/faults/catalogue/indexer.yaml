@@ -33,10 +33,13 @@
   source: https://github.com/sgl-project/sglang/pull/30645
   file: *threshold
   edits: {"tl.minimum(from_low, most)": "tl.minimum(tl.minimum(from_low, from_high + 1024), most)"}
-- name: nan-becomes-padding
+- name: nan-leaves-places-unwritten
   source: https://github.com/vllm-project/vllm/pull/49714
   file: *topk
-  edits: {"tl.where(score == score, score, -float(\"inf\"))": "score"}
+  edits:
+    'tl.where(score == score, score, -float("inf"))': "score"
+    "(spare >= count) &": "(spare >= length) &"
+  only: [indexer/test_topk.py]
 - name: fp4-ties-away-from-zero
   source: https://github.com/ROCm/aiter/issues/974
   file: *quantize
