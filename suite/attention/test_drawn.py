@@ -6,6 +6,7 @@ from functools import partial
 import pytest
 
 from infercts.harness.explore import explore
+from infercts.protocol import Condition
 from suite.attention.case import AttentionCase, draw_case
 from suite.attention.step import check_attention
 
@@ -60,5 +61,6 @@ def test_ragged_batch_under_the_backends_own_split(rig, draw):
         window=None if "window" in without else choose([None, None, 300]),
         sinks="sinks" not in without and choose([False, True]),
         units=choose([2, 3, 5, 16]),
+        off=(Condition.EMPTY_REQUESTS, Condition.PADDING) * (draw % 2),  # real first and last seats
     )
     check_attention(rig, case)

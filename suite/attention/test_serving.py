@@ -30,6 +30,7 @@ def test_odd_strides_of_the_small_tensors(rig, splits):
     "case",
     {
         "decode": BASE,
+        "longer-decode": BASE.but(requests=((1, 700), (1, 530)), heads=(4, 1)),
         "verify": BASE.but(requests=((4, 70), (4, 33))),
         "prefill": BASE.but(requests=((64, 64),)),
     },

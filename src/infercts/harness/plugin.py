@@ -54,7 +54,8 @@ def pytest_configure(config: pytest.Config) -> None:
     if config.option.help or config.option.version:
         return
     run = _run(config)
-    gc.freeze()  # or each full collection, and the exit, would walk all of torch's objects
+    gc.freeze()  # or each full collection would walk all of torch's objects
+    config.add_cleanup(gc.unfreeze)  # Triton's bindings report what is still frozen as leaked
     if profile := getattr(config.option, "hypothesis_profile", None):
         try:
             hypothesis.settings.get_profile(profile)
