@@ -1,6 +1,6 @@
 # Written by `pytest --pin-must-pass`.
 format: 1
-version: 2
+version: 3
 portable:
 - suite/attention/test_crossings.py::test_feature[bfloat16-bare-decode]
 - suite/attention/test_crossings.py::test_feature[bfloat16-bare-prefill]
@@ -313,10 +313,12 @@ portable:
 - suite/attention/test_serving.py::test_after_another_step_on_the_same_buffers[mixed]
 - suite/attention/test_serving.py::test_fast_paths_for_plain_input[contiguous-decode]
 - suite/attention/test_serving.py::test_fast_paths_for_plain_input[contiguous-longer-decode]
+- suite/attention/test_serving.py::test_fast_paths_for_plain_input[contiguous-mixed]
 - suite/attention/test_serving.py::test_fast_paths_for_plain_input[contiguous-prefill]
 - suite/attention/test_serving.py::test_fast_paths_for_plain_input[contiguous-verify]
 - suite/attention/test_serving.py::test_fast_paths_for_plain_input[plain-decode]
 - suite/attention/test_serving.py::test_fast_paths_for_plain_input[plain-longer-decode]
+- suite/attention/test_serving.py::test_fast_paths_for_plain_input[plain-mixed]
 - suite/attention/test_serving.py::test_fast_paths_for_plain_input[plain-prefill]
 - suite/attention/test_serving.py::test_fast_paths_for_plain_input[plain-verify]
 - suite/attention/test_serving.py::test_more_splits_than_tiles[16]

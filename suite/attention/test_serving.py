@@ -33,6 +33,7 @@ def test_odd_strides_of_the_small_tensors(rig, splits):
         "longer-decode": BASE.but(requests=((1, 700), (1, 530)), heads=(4, 1)),
         "verify": BASE.but(requests=((4, 70), (4, 33))),
         "prefill": BASE.but(requests=((64, 64),)),
+        "mixed": BASE.but(requests=((1, 70), (40, 40), (35, 90)), heads=(4, 1)),
     },
 )
 @named("off", {"plain": PLAIN, "contiguous": CONTIGUOUS})

@@ -128,7 +128,9 @@ class Rig:
 
     def _attempt(self, attempt: Attempt, conditions: Conditions) -> float | None:
         def take(turn: int) -> float | None:
-            return attempt(Stage(conditions, self.device, self.seed, turn))
+            # In later turns rows are outermost, and the farthest must be real.
+            under = conditions - {Condition.PADDING} if turn else conditions
+            return attempt(Stage(under, self.device, self.seed, turn))
 
         turns = range(ODD_TURNS if Condition.ODD_STRIDES in conditions else 1)
         shares = [self.when_there_is_room(partial(take, turn)) for turn in turns]
