@@ -17,3 +17,9 @@
 - name: "constant in _load_scales:  1 if TILE is None else <64> // TILE -> 65"
   why: 65 and 64 have the same quotient by 16 and by 32.
   equivalent: true
+- name: "comparison in select: tl.max(length) > TILE -> tl.max(length) >= TILE"
+  why: A row that just fits a tile is dealt first, which is right for any length.
+  equivalent: true
+- name: "comparison in _cut_request: ends <= (entry + 1) * share -> ends < (entry + 1) * share"
+  why: Where a request ends just at a share's end, neither it nor the next is cut there.
+  equivalent: true
