@@ -65,5 +65,18 @@ def launch_fp4_product():
     fp4_product[(1,)](data, data, torch.zeros(64, 64), 64)
 
 
+@triton.jit
+def crowded_loop(x, rounds):
+    offs = tl.arange(0, 64 * 32)
+    total = tl.load(x + offs)
+    for _ in range(rounds):
+        total += total * tl.sum(total)
+    tl.store(x + offs, total)
+
+
+def launch_crowded_loop():
+    crowded_loop[(1,)](torch.zeros(64 * 32), 5, num_warps=1, maxnreg=32)
+
+
 def launch_square(size):
     square[(1,)](torch.zeros(128, size, dtype=torch.bfloat16), size)

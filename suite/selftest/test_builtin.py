@@ -62,7 +62,7 @@ def call(operation, arguments, changes):
         (lambda: {"window": 0}, "window must be an integer of at least 1"),
         (lambda: {"softcap": 0.0}, "softcap must be a positive number, or None"),
         (lambda: {"scale": float("nan")}, "scale must be a finite number"),
-        (lambda: {"sinks": zeros(2)}, "sinks has query heads = 2"),
+        (lambda: {"sinks": zeros(2).float()}, "sinks has query heads = 2"),
         (lambda: {"k_descale": zeros(2).float()}, "k_descale must be a tensor of one element"),
         (lambda: {"step": Plan(scratch=scratch(1))}, "scratch for 1 tokens"),
         (lambda: {"step": 16}, "step must be None or come from plan_attention"),
@@ -103,7 +103,7 @@ def test_bad_convolution_input(builtin, changes, cause):
         "weight": zeros(16, 4),
         "state": zeros(3, 2, 4, 16),
         "out": zeros(2, 16),
-        "batch": SconvBatch(ints(2), ints(1, 1), ints(2), ints(2), ints(2)),
+        "batch": SconvBatch(ints(2), ints(1, 1), ints(2).long(), ints(2), ints(2)),
         "stream": SconvStream(0, 8),
     }
     with pytest.raises(ValueError, match=cause):

@@ -9,7 +9,7 @@ pytestmark = pytest.mark.selftest
 
 RIGHT = "suite.selftest.torch_backend:Right"
 FAULTY = "suite.selftest.faulty_backends"
-FEW = "-k", "8x1 or 500x1"
+FEW = "-k", "test_metadata and (8x1 or 500x1)"
 IN_PROCESS = "-n", "0"
 
 

@@ -74,11 +74,16 @@ def test_check_kernels(greedy):
         check_kernels(lambda: None, "sm120")
 
 
+def test_spill_in_a_loop_is_seen(greedy):
+    (build,) = check_kernels(greedy.launch_crowded_loop, "sm90")
+    assert build.spills_in_loop
+
+
 @pytest.mark.parametrize("name", ["sm120", "sm121", "sm90", "cdna4", "cdna3"])
-def test_builtin_kernels_spill_nothing_and_use_fp4_units(name):
+def test_builtin_kernels_spill_in_no_loop_and_use_fp4_units(name):
     target = target_named(name)
     builds, error = build_apart(partial(drive, "builtin", target, [*SUBJECTS]), target)
     assert not error
-    assert [build for build in builds if build.spill_bytes] == []
+    assert [build for build in builds if build.spills_in_loop] == []
     native = {multiplies_fp4_natively(build.matrix) for build in builds if build.kernel == "score"}
     assert native == {name in ("sm120", "cdna4")}

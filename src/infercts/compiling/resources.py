@@ -35,6 +35,7 @@ def measure(kernel: Any, target: Target, shape: str = "") -> Build:
         shared_bytes=kernel.metadata.shared,
         registers=registers,
         spill_bytes=spill_bytes,
+        spills_in_loop=bool(spill_bytes) and (target.is_amd or _spills_in_loop(kernel)),
         matrix=matrix,
         problem=_problem(kernel, target, matrix),
     )
@@ -67,10 +68,26 @@ def _amd_usage(kernel: Any) -> tuple[int, int]:
     return _number(r"\.vgpr_count:\s+(\d+)", assembly), scratch
 
 
-def _nvidia_usage(kernel: Any) -> tuple[int, int]:
+def _dump(kernel: Any, option: str) -> str:
     with tempfile.NamedTemporaryFile(suffix=".cubin") as binary:
         binary.write(kernel.asm["cubin"])
         binary.flush()
-        command = [triton.knobs.nvidia.cuobjdump.path, "-res-usage", binary.name]
-        usage = subprocess.run(command, capture_output=True, text=True, check=True).stdout
+        command = [triton.knobs.nvidia.cuobjdump.path, option, binary.name]
+        return subprocess.run(command, capture_output=True, text=True, check=True).stdout
+
+
+def _nvidia_usage(kernel: Any) -> tuple[int, int]:
+    usage = _dump(kernel, "-res-usage")
     return _number(r"REG:(\d+)", usage), _number(r"STACK:(\d+)", usage)
+
+
+def _spills_in_loop(kernel: Any) -> bool:
+    """Whether an innermost loop touches the stack. A loop is what a backward branch spans."""
+    listed = re.findall(r"/\*([0-9a-f]{4,})\*/\s+([^;]+);", _dump(kernel, "-sass"))
+    code = {int(address, 16): instruction for address, instruction in listed}
+    branches = {end: re.search(r"\bBRA\b.*0x([0-9a-f]+)", text) for end, text in code.items()}
+    spans = [(int(found[1], 16), end) for end, found in branches.items() if found]
+    loops = [(start, end) for start, end in spans if start < end]
+    innermost = [(a, b) for a, b in loops if not any(a <= c and d < b for c, d in loops)]
+    spills = [address for address, text in code.items() if re.search(r"\b(LDL|STL)\b", text)]
+    return any(start <= address <= end for start, end in innermost for address in spills)

@@ -28,7 +28,7 @@ def table_of(builds: Sequence[Build], target: Target) -> list[str]:
     rows = [("", "kernel", "shape", memory, "registers", "spilled bytes", "matrix instruction")]
     for build in builds:
         needs = f"{build.shared_bytes:,} ({build.shared_bytes / limit:4.0%})"
-        figures = needs, str(build.registers), str(build.spill_bytes)
+        figures = needs, str(build.registers), str(build.spill_bytes) + "*" * build.spills_in_loop
         matrix = " ".join(map(_short, build.matrix)) or "-"
         cells = (*figures, matrix) if build.registers else ("-", "-", "-", "does not compile")
         rows.append(("FAIL" if build.problem else "ok", build.kernel, build.shape, *cells))

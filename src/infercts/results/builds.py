@@ -9,5 +9,6 @@ class Build(Struct, frozen=True, kw_only=True, omit_defaults=True):
     shared_bytes: int = 0  # of shared memory, or LDS
     registers: int = 0  # of one thread
     spill_bytes: int = 0  # likewise
+    spills_in_loop: bool = False  # an innermost one; for AMD, any spill counts
     matrix: tuple[str, ...] = ()  # the matrix instructions in its assembly
     problem: str | None = None  # why it fails on the target
