@@ -75,7 +75,7 @@ class _Watcher:
 def _symptom(text):
     lines = [line for line in text.splitlines()[1:-1] if line.strip() and "Case(" not in line]
     errors = [line.removeprefix("E").strip() for line in lines if line.startswith("E ")]
-    return (errors or lines or ["failed"])[0][:200]
+    return (errors or lines or ["failed"])[0].replace(f"{SUITE.parent}/", "")[:200]
 
 
 def _enter(folder):

@@ -69,7 +69,7 @@ INDEXER = {
     "two levels, prefill": (_LAYERS.but(requests=((32, 3000),)), LARGE_POOL),
 }
 # What a quick rehearsal builds.
-_FEW = "decode", "4096 channels", "two levels, 64K", "K store", "Q quantisation"
+_FEW = "decode", "4096 channels", "dense, ratio 2", "K store", "Q quantisation"
 _TOKENS = writers.WriterCase(requests=((5, 70),), ratio=2)
 
 
