@@ -11,14 +11,13 @@ import typer
 
 from infercts.backends import DEFAULT_BACKEND
 from infercts.cli import model_options
-from infercts.cli.kit import BAD_USAGE
+from infercts.cli.kit import BAD_USAGE, UNFINISHED
 from infercts.errors import InputError
 from infercts.results import speed_table
 from infercts.results.files import RESULT, prepare_folder
 from infercts.results.reading import read_result
 from infercts.results.records import Result
 
-_UNFINISHED = 10
 _RUN_SUITE = "import sys; from infercts.cli.kit import run_suite; sys.exit(run_suite(sys.argv[1:]))"
 
 
@@ -65,7 +64,7 @@ def bench(
     if any(case.outcome.is_failure for result in results for case in result.cases):
         raise typer.Exit(1)
     if not results or any(result.problems for result in results):
-        raise typer.Exit(_UNFINISHED)
+        raise typer.Exit(UNFINISHED)
 
 
 def _run(backend: str, options: list[str], folder: Path) -> Result:

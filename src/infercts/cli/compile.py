@@ -10,13 +10,11 @@ import msgspec
 import typer
 
 from infercts.backends import DEFAULT_BACKEND
-from infercts.cli.kit import run_suite
+from infercts.cli.kit import UNFINISHED, run_suite
 from infercts.compiling.table import table_of
 from infercts.results.files import RESULT
 from infercts.results.records import Outcome, Result
 from infercts.targets import Target, target_named
-
-_UNFINISHED = 10
 
 
 def compile_(
@@ -40,7 +38,7 @@ def compile_(
         result = msgspec.json.decode(path.read_bytes(), type=Result) if path.exists() else None
     if result is None or result.problems or not result.cases:
         print(said.getvalue(), end="")
-        raise typer.Exit(_UNFINISHED if result else status)
+        raise typer.Exit(UNFINISHED if result else status)
     raise typer.Exit(_show(result, wanted))
 
 
@@ -54,7 +52,7 @@ def _show(result: Result, target: Target) -> int:
     if any(case.outcome.is_failure for case in idle):
         return 1
     if any(case.outcome is not Outcome.NOT_APPLICABLE for case in idle):
-        return _UNFINISHED
+        return UNFINISHED
     built = f"All {len(builds)} builds fit {target.name}, with Triton {result.stack.triton}."
     print(f"{built} None was run." if builds else "Not applicable: nothing was checked.")
     return 0

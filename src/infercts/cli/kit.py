@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 from infercts.harness import interrupts
 
-BAD_USAGE = 2
+BAD_USAGE, UNFINISHED = 2, 10
 
 
 def run_suite(arguments: Sequence[str]) -> int:
