@@ -14,4 +14,5 @@ def active_target() -> Any:
 
 
 def warp_size() -> int:
-    return int(getattr(active_target(), "warp_size", 32))
+    """The interpreter gets AMD's, which gives it fewer programs to run."""
+    return int(getattr(active_target(), "warp_size", 64))

@@ -23,9 +23,14 @@ def is_active() -> bool:
     return getattr(active_target(), "arch", None) == 90
 
 
-def launch_options() -> dict[str, int]:
-    """For a kernel that calls `follow_previous_kernel` before it touches memory."""
-    return {"HOPPER": True, "launch_pdl": True} if is_active() else {"HOPPER": False}
+def launch_options(registers: int | None = None) -> dict[str, int]:
+    """For a kernel that calls `follow_previous_kernel` before it touches memory.
+
+    `registers` is what ptxas may use for a thread, in place of its own aim.
+    """
+    if not is_active():
+        return {"HOPPER": False}
+    return {"HOPPER": True, "launch_pdl": True} | ({"maxnreg": registers} if registers else {})
 
 
 @triton.jit

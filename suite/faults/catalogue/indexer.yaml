@@ -37,7 +37,7 @@
   source: https://github.com/vllm-project/vllm/pull/49714
   file: *topk
   edits:
-    'tl.where(score == score, score, -float("inf"))': "score"
+    'tl.where(valid, tl.maximum(score, -float("inf")),': "tl.where(valid, score,"
     "(spare >= count) &": "(spare >= length) &"
   only: [indexer/test_topk.py]
 - name: fp4-ties-away-from-zero
@@ -96,7 +96,7 @@
   edits: {"(spare >= count) &": "(spare >= count) & (count > 0) &"}
 - name: last-column-of-a-long-row-lost
   file: *topk
-  edits: {"tl.maximum(length - skipped, 0)": "tl.maximum(length - skipped - 1, 0)"}
+  edits: {"last < length,": "last < length - 1,"}
 - name: shortlists-trusted-unchecked
   file: *topk
   edits: {"least = tl.max(bounds.to": "least = tl.min(bounds.to"}

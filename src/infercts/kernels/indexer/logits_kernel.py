@@ -19,7 +19,7 @@ def _load_scales(page, entry, ENTRIES: tl.constexpr, SIZE: tl.constexpr, TILE: t
     packed = tl.zeros_like(entry)
     for lane in tl.static_range(LANES):
         offset = scale_offset(entry, lane, ENTRIES, SIZE, TILE)
-        word = tl.load((page + offset // 4 * 4).to(tl.pointer_type(tl.int32))) >> offset % 4 * 8
+        word = tl.load((page + (offset & -4)).to(tl.pointer_type(tl.int32))) >> (offset & 3) * 8
         for place in tl.static_range(GROUPS // LANES):
             packed |= (word >> 8 * place & 255) << 8 * (place * LANES + lane)
     return packed
@@ -42,7 +42,10 @@ def _unpack(words, scales, NIBBLE: tl.constexpr):
 
 @triton.jit
 def _unpack_all(words, packed_scales, HOPPER: tl.constexpr):
-    """Four bf16 matrices, which hold every fourth dimension each."""
+    """[rows, dimensions] in bf16, with the dimensions in an order of its own.
+
+    In that order, the 32 that one lane unpacks are those that it gives to Hopper's matrix unit.
+    """
     exponents = _scale_bytes(packed_scales, tl.arange(0, words.shape[1]) // 8).to(tl.uint16)
     scales = (exponents << 7).to(tl.bfloat16, bitcast=True)
     if HOPPER:
@@ -50,7 +53,16 @@ def _unpack_all(words, packed_scales, HOPPER: tl.constexpr):
     else:
         first, second = _unpack(words, scales, 0), _unpack(words, scales, 1)
         third, fourth = _unpack(words, scales, 2), _unpack(words, scales, 3)
-    return first, second, third, fourth
+    nibbles = tl.join(tl.join(first, second), tl.join(third, fourth))
+    by_group = nibbles.reshape(words.shape[0], words.shape[1] // 8, 4, 2, 4)
+    return by_group.permute(0, 2, 4, 1, 3).reshape(words.shape[0], words.shape[1] * 4)
+
+
+@triton.jit
+def _regroup(tile, OUTER: tl.constexpr):
+    """Runs of 8 rows, in OUTER groups, are interleaved. That moves no data."""
+    runs = tile.reshape(OUTER, tile.shape[0] // OUTER // 8, 8, tile.shape[1])
+    return runs.permute(1, 0, 2, 3).reshape(tile.shape)
 
 
 @triton.jit
@@ -88,10 +100,24 @@ def _products(
         # Offsets are counted in words from each run of 16 bytes, so that loads stay that wide.
         runs = page[:, None] + value_offset(entry[:, None], word // 8 * 16, SIZE, TILE)
         k = _unpack_all(tl.load(runs.to(tl.pointer_type(tl.uint16)) + word % 8), scales, HOPPER)
-        products = tl.dot(k[0], q[0].T)
-        for nibble in tl.static_range(1, 4):
-            products = tl.dot(k[nibble], q[nibble].T, products)
+        # A warp loads 8 keys from each half of the tile, and multiplies 16 neighbouring rows.
+        products = _regroup(tl.dot(_regroup(k, 2), q.T), k.shape[0] // 16)
     return products
+
+
+@triton.jit
+def _sum_heads(weighted, ROWS: tl.constexpr):
+    """[keys, ROWS], summed in one order for any ROWS."""
+    by_row = weighted.reshape(weighted.shape[0], weighted.shape[1] // ROWS // 8, 4, ROWS, 2)
+    quarters = by_row.permute(0, 3, 2, 1, 4).reshape(
+        weighted.shape[0], ROWS, 2, 2, weighted.shape[1] // ROWS // 4
+    )
+    return tl.sum(tl.sum(tl.sum(quarters, 4), 3), 2)
+
+
+@triton.jit
+def _flat(tile):
+    return tile.reshape(tile.shape[0] * tile.shape[1])
 
 
 @triton.jit(do_not_specialize=["out_row", "table_row", "blocks_row"])
@@ -120,9 +146,10 @@ def score(
     end = tl.load(ends + row * ends_token, tl.arange(0, ROWS) < rows, other=0)
     table += (first_row if ROLE == "gather" else request).to(tl.int64) * table_row
 
+    # Rows take turns by pairs of columns, as lanes do. With four, a lane sums a row by itself.
     column = tl.arange(0, ROWS * WIDE_HEADS).to(tl.int64)
-    token, head = first_row + column // WIDE_HEADS, column % WIDE_HEADS
-    live = (column // WIDE_HEADS < rows) & (head < HEADS)
+    token, head = first_row + column // 2 % ROWS, column // (2 * ROWS) * 2 + column % 2
+    live = (token < first_row + rows) & (head < HEADS)
     weight = tl.load(weights + token * weights_token + head * weights_head, live, other=0)
     q = _load_queries(
         values + token * values_token + head * values_head, values_column,
@@ -137,14 +164,13 @@ def score(
             page, entry = slot // ENTRIES, slot % ENTRIES
         elif ENTRIES % KEYS == 0:
             page = tl.load(table + first_key // ENTRIES * table_column) + tl.zeros_like(key)
-            entry = key % ENTRIES
+            entry = tl.arange(0, KEYS) + (first_key % ENTRIES if ENTRIES > KEYS else 0)
         else:
             page = tl.load(table + key // ENTRIES * table_column, key < stop, other=0)
             entry = key % ENTRIES
         page = cache + page.to(tl.int64) * cache_page
         products = _products(q, page, entry, ENTRIES, SIZE, TILE, SCALED, HOPPER)
-        weighted = tl.maximum(products, 0) * weight[None, :]
-        logits = tl.sum(weighted.reshape(KEYS, ROWS, WIDE_HEADS), 2)
+        logits = _sum_heads(tl.maximum(products, 0) * weight[None, :], ROWS)
 
         visible = key[:, None] < end[None, :]
         if ROLE == "masked":
@@ -158,6 +184,6 @@ def score(
             tl.store(
                 blocks + row[None, :] * blocks_row + block, maxima, block * BLOCK < end[None, :]
             )
-        tl.store(
-            out + row[None, :] * out_row + key[:, None].to(tl.int64) * out_column, logits, visible
-        )
+        places = out + row[None, :] * out_row + key[:, None].to(tl.int64) * out_column
+        # Flat, each lane stores what it summed.
+        tl.store(_flat(places), _flat(logits), _flat(visible))

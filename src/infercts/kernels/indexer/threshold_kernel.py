@@ -9,6 +9,7 @@ import triton
 import triton.language as tl
 
 from infercts.kernels.indexer import guessing
+from infercts.kernels.indexer.lanes_kernel import by_lane, count_before, count_marks, max_of_lanes
 
 _GUESSES = tl.constexpr(14)
 
@@ -27,16 +28,10 @@ def _score_of(key):
 
 
 @triton.jit
-def _by_lane(tile, LANES: tl.constexpr):
-    """What one lane holds lies along axis 1, where it is summed with no exchange."""
-    return tile.reshape(tile.shape[0], tile.shape[1] // LANES, LANES)
-
-
-@triton.jit
-def count_marks(marks, LANES: tl.constexpr):
-    """A lane counts in floats, which have twice the rate."""
-    own = tl.sum(_by_lane(tl.where(marks, 1.0, 0.0), LANES), 1)
-    return tl.sum(own.to(tl.int32), 1, keep_dims=True)
+def _best(score, LANES: tl.constexpr):
+    """A maximum passes over NaN. Lanes compare keys: a warp has an instruction for that."""
+    own = tl.maximum(tl.max(by_lane(score, LANES), 1), -float("inf"))
+    return _score_of(max_of_lanes(_key_of(own)))
 
 
 @triton.jit
@@ -57,10 +52,8 @@ def _search(score, k, most, population, LANES: tl.constexpr):
 
     It ends when no more than `most` reach low, or when all between the two are equal.
     """
-    exists = score == score
-    total = count_marks(exists, LANES)
-    low = tl.min(tl.where(exists, score, float("inf")), 1, keep_dims=True)
-    best = tl.max(tl.where(exists, score, -float("inf")), 1, keep_dims=True)
+    total = count_marks(score == score, LANES)
+    low, best = -_best(score * -1.0, LANES), _best(score, LANES)
     high = _score_of(_key_of(best + 0.0) + 1)  # what follows -0 would still equal it
     bracket = low, high, total, tl.zeros_like(total)
 
@@ -82,17 +75,15 @@ def _search(score, k, most, population, LANES: tl.constexpr):
 
 @triton.jit
 def rank_best(score, k, most, population, LANES: tl.constexpr):
-    """A place below `most` for each of a row's k to `most` best scores; a later one for the rest.
+    """Which are a row's k to `most` best scores, and a place below `most` for each of those.
 
-    Also how many places are taken, and a score that parts those from the rest. `population` only
+    Also how many they are, and a score that parts them from the rest. `population` only
     guides the search: the scores are the best of so many.
     """
     low, high, from_low, from_high = _search(score, k, most, population, LANES)
-    above, reaches = score >= high, score >= low
-    # One scan counts both kinds, each in half of a word. Ties come behind all that is above them.
-    marks = _by_lane(tl.where(above, 1, tl.where(reaches, 1 << 16, 0)), LANES)
-    own = tl.sum(marks, 1)
-    before = tl.cumsum(own, 1) - own + (from_high << 16)
-    counts = (before[:, None, :] + tl.cumsum(marks, 1)).reshape(score.shape)
-    rank = tl.where(above, counts & 0xFFFF, counts >> 16) - 1
-    return tl.where(reaches, rank, most), tl.minimum(from_low, most), low
+    if tl.max(from_low) > most:  # some row has more ties than places
+        ties = (score >= low) & ~(score >= high) & (from_low > most)
+        surplus = ties & (count_before(ties, LANES) >= most - from_high)
+        score = tl.where(surplus, float("nan"), score)
+    chosen = score >= low
+    return chosen, count_before(chosen, LANES), tl.minimum(from_low, most), low

@@ -21,9 +21,10 @@ _LEAST_TILE, _MOST_TILE = 32, 8192  # scores of one row in registers
 _PROGRAM_SCORES = 2048  # narrow rows share a program, up to so many
 _WARP_SCORES, _MOST_WARPS = 512, 16
 _RUN, _LOADS = 2, 2  # in dealing: neighbours in one load, and a pile's loads in flight
-_SLICE, _SLICE_WARPS = 4096, 4
-_LISTED_FOR_EACH, _LEAST_LISTED = 4, 64  # for each of the k best; and by each slice
+_SLICE_WARPS, _LANE_SCORES = 4, 16
+_LISTED_FOR_EACH, _LEAST_LISTED = 4, 32  # for each of the k best; and by each slice
 _MOST_LISTED_ROWS = 64  # more rows fill the card by themselves
+_DEALING_REGISTERS = 128  # so that two programs share a unit, and take turns at memory
 _MOST_WIDTH = 2**29
 
 
@@ -37,12 +38,16 @@ class _Cutting:
         return self.slices and self.tile + self.slices
 
 
+def _slice_lanes() -> int:
+    return warp_size() * _SLICE_WARPS
+
+
 def _cutting(rows: int, width: int, k: int) -> _Cutting:
     wide_k = power_of_two_above(k)
     most = max(_MOST_TILE, 2 * wide_k)
     if width <= max(most, min(2 * _MOST_TILE, 8 * wide_k)):  # cutting it down would gain little
         return _Cutting(max(power_of_two_above(width), _LEAST_TILE))
-    slices = power_of_two_above(ceil_div(width, _SLICE))
+    slices = power_of_two_above(ceil_div(width, _slice_lanes() * _LANE_SCORES))
     listed = max(_LISTED_FOR_EACH * wide_k, _LEAST_LISTED * slices, _PROGRAM_SCORES)
     if rows <= _MOST_LISTED_ROWS and listed <= _MOST_TILE:
         return _Cutting(listed, slices)
@@ -86,7 +91,7 @@ def launch_topk(
         return
     wide_k, cutting = power_of_two_above(k), _cutting(rows, width, k)
     tile, slices = cutting.tile, cutting.slices
-    common = {"PER_SCORE": per_score, "TILE": tile, "SLICES": slices, **hopper.launch_options()}
+    common = {"PER_SCORE": per_score, "TILE": tile, "SLICES": slices}
     listing = (
         lengths,
         *lengths.stride(),
@@ -96,24 +101,23 @@ def launch_topk(
     if slices:
         shortlist[(rows * slices,)](
             logits, *logits.stride(), *listing,
-            SLICE=_SLICE, LANES=warp_size() * _SLICE_WARPS, num_warps=_SLICE_WARPS, **common,
+            SLICE=_slice_lanes() * _LANE_SCORES, LANES=_slice_lanes(),
+            num_warps=_SLICE_WARPS, **common, **hopper.launch_options(),
         )  # fmt: skip
 
     together, deals = max(1, _PROGRAM_SCORES // tile), _deals(width, tile, wide_k)
     run, loads = (_RUN, _LOADS) if deals and tile < _MOST_TILE else (1, 1)  # registers allowing
     warps = min(together * tile // _WARP_SCORES, _MOST_WARPS if deals else _MOST_WARPS // 2)
-    if deals and not slices:  # it waits for memory, so more warps pay, and two programs to a unit
-        warps = min(2 * warps, _MOST_WARPS)
-        common |= {"maxnreg": 64} if common["HOPPER"] and tile < _MOST_TILE else {}
+    registers = _DEALING_REGISTERS if deals and not slices else None
     row_stride, column_stride = logits.stride()
-    whole_runs = width % run == row_stride % run == 0
+    whole_runs = row_stride % run == 0
     select[(ceil_div(rows, together),)](
         logits, row_stride // run if whole_runs else row_stride, column_stride, *listing,
         out, *out.stride(), starts, 0 if starts is None else starts.stride(0), rows, width, k,
         BLOCK=block, MASKED=masked, ROWS=together, WIDE_K=wide_k,
         DEALS=deals, RUN=run, WHOLE_RUNS=whole_runs,
         LOADS=loads, LANES=min(tile, warp_size() * warps),
-        num_warps=warps, **common,
+        num_warps=warps, **common, **hopper.launch_options(registers),
     )  # fmt: skip
 
 

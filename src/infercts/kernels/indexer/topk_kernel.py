@@ -15,16 +15,22 @@ import triton
 import triton.language as tl
 
 from infercts.kernels.hopper import follow_previous_kernel
-from infercts.kernels.indexer.threshold_kernel import count_marks, rank_best
+from infercts.kernels.indexer.lanes_kernel import count_marks
+from infercts.kernels.indexer.threshold_kernel import rank_best
 
 _SLICE_RUN = tl.constexpr(16)  # neighbours that go to one slice
 
 
 @triton.jit
-def _load_scores(scores, stride, column, loaded, valid):
+def _marked(score, valid):
     """NaN in a row counts as -inf, since here it marks a place with no score."""
-    score = tl.load(scores + column.to(tl.int64) * stride, loaded, other=0)
-    return tl.where(valid, tl.where(score == score, score, -float("inf")), float("nan"))
+    return tl.where(valid, tl.maximum(score, -float("inf")), float("nan"))
+
+
+@triton.jit
+def _gather_scores(scores, stride, column, valid):
+    """With `valid` for a mask, ptxas would wait for each load before it began the next."""
+    return _marked(tl.load(scores + tl.where(valid, column, 0).to(tl.int64) * stride), valid)
 
 
 @triton.jit
@@ -43,56 +49,54 @@ def shortlist(
     LISTED: tl.constexpr = TILE // SLICES
     row, part = (tl.program_id(0) // SLICES).to(tl.int64), tl.program_id(0) % SLICES
     length = tl.cdiv(tl.load(lengths + row * lengths_row), PER_SCORE)
+    if length <= TILE:
+        return
     # As a sum, so that a lane's addresses differ by constants.
     rounds = tl.arange(0, SLICE // LANES)[:, None] * (LANES * SLICES)
     column = (rounds + _column_of(tl.arange(0, LANES)[None, :], part, SLICES)).reshape(1, SLICE)
-    seen = column < length
-    score = _load_scores(logits + row * logits_row, logits_column, column, seen, seen)
-    rank, count, bound = rank_best(score, LISTED * 5 // 8, LISTED, 0, LANES)
+    score = _gather_scores(logits + row * logits_row, logits_column, column, column < length)
+    chosen, rank, count, bound = rank_best(score, LISTED * 5 // 8, LISTED, 0, LANES)
 
     lists += row * lists_row
     own, spare = lists + part * LISTED, tl.arange(0, LISTED)[None, :]
-    tl.store(own + rank, column, rank < LISTED)
+    tl.store(own + rank, column, chosen)
     tl.store(own + spare, -1, spare >= count)
     bound = tl.where(_column_of(count, part, SLICES) < length, bound, -float("inf"))
     tl.store(lists + TILE + part, tl.max(bound).to(tl.int32, bitcast=True))
 
 
 @triton.jit
-def _pile_maxima(
-    scores, stride, pile, step, length, RUN: tl.constexpr, WHOLE_RUNS: tl.constexpr,
-    LOADS: tl.constexpr,
-):  # fmt: skip
+def _pile_maxima(scores, stride, pile, step, length, RUN: tl.constexpr, LOADS: tl.constexpr):
     """The best score in the runs pile, pile + step, ... of one row. A maximum passes over NaN."""
-    best = tl.full(pile.shape, -float("inf"), tl.float32)
-    start = (pile * RUN)[:, :, None]
-    column = start + tl.arange(0, RUN)[None, None, :]
-    for first in range(0, tl.cdiv(length, step * RUN), LOADS):
+    # A load is wide only if its mask is the same for the whole run, so a last, short one is apart.
+    runs, along = length // RUN, tl.arange(0, RUN)[None, None, :]
+    last = runs * RUN + along
+    short = tl.load(scores[:, :, None] + last.to(tl.int64) * stride, last < length, -float("inf"))
+    best = tl.where(pile == runs % step, tl.maximum(tl.max(short, 2), -float("inf")), -float("inf"))
+    column = pile[:, :, None].to(tl.int64) * RUN + along
+    for first in range(0, tl.cdiv(runs, step), LOADS):
         for load in tl.static_range(LOADS):
-            skipped = step.to(tl.int64) * RUN * (first + load)
-            left = tl.maximum(length - skipped, 0).to(tl.int32)
-            # A load is wide only if its mask is the same for the whole run.
-            inside = (start if WHOLE_RUNS else column) < left
-            run = tl.load(scores[:, :, None] + (skipped + column) * stride, inside, other=0)
-            best = tl.maximum(best, tl.max(tl.where(column < left, run, -float("inf")), 2))
+            skipped = step.to(tl.int64) * (first + load)
+            inside = pile[:, :, None] < tl.maximum(runs - skipped, 0).to(tl.int32)
+            places = scores[:, :, None] + skipped * RUN * stride + column * stride
+            best = tl.maximum(best, tl.max(tl.load(places, inside, -float("inf")), 2))
     return best
 
 
 @triton.jit
 def _deal(
     scores, stride, length, out, out_column, k, TILE: tl.constexpr, WIDE_K: tl.constexpr,
-    DEALS: tl.constexpr, RUN: tl.constexpr, WHOLE_RUNS: tl.constexpr, LOADS: tl.constexpr,
-    LANES: tl.constexpr,
+    DEALS: tl.constexpr, RUN: tl.constexpr, LOADS: tl.constexpr, LANES: tl.constexpr,
 ):  # fmt: skip
     """A tile of columns that holds one row's k best, and a score that those reach."""
     pile, least = tl.arange(0, TILE)[None, :], tl.full([1, 1], -float("inf"), tl.float32)
     runs, step = tl.cdiv(length, RUN), tl.full([], TILE, tl.int32)
     kept, child = tl.arange(0, WIDE_K)[None, :], tl.arange(0, TILE // WIDE_K)[:, None]
     for deal in tl.static_range(DEALS):
-        best = _pile_maxima(scores, stride, pile, step, length, RUN, WHOLE_RUNS, LOADS)
+        best = _pile_maxima(scores, stride, pile, step, length, RUN, LOADS)
         best = tl.where((pile < runs) & (best >= least), best, float("nan"))
-        rank, _, least = rank_best(best, k, k, tl.minimum(runs, step), LANES)
-        tl.store(out + rank * out_column, pile, rank < k)
+        chosen, rank, _, least = rank_best(best, k, k, tl.minimum(runs, step), LANES)
+        tl.store(out + rank * out_column, pile, chosen)
         tl.debug_barrier()
         parent = tl.load(out + kept * out_column, kept < k, other=runs)
         tl.debug_barrier()
@@ -115,8 +119,8 @@ def select(
 ):  # fmt: skip
     """A score covers PER_SCORE of a row's length. With MASKED, -inf is never selected.
 
-    With `starts`, column j stands for starts[j / BLOCK] + j mod BLOCK. With WHOLE_RUNS, rows are
-    made of whole runs, in which `row_runs` counts their stride.
+    With `starts`, column j stands for starts[j / BLOCK] + j mod BLOCK. With WHOLE_RUNS,
+    `row_runs` counts the rows' stride in runs, and else in scores.
     """
     follow_previous_kernel(HOPPER)
     row = (tl.program_id(0) * ROWS + tl.arange(0, ROWS))[:, None].to(tl.int64)
@@ -127,32 +131,33 @@ def select(
 
     if not DEALS:  # the load need not wait for the length
         loaded = (column < width) & (row < rows)
-        best = _load_scores(scores, logits_column, column, loaded, column < length)
+        best = tl.load(scores + column.to(tl.int64) * logits_column, loaded)
+        best = _marked(best, column < length)
     else:  # a program has one row
         best, is_cut_down = tl.zeros([1, TILE], tl.float32), False
         if lists is not None:
             lists += row * lists_row
-            column = tl.load(lists + place)
+            column = tl.where(length > TILE, tl.load(lists + place), -1)  # else it has no lists
             bounds = tl.load(lists + TILE + tl.arange(0, SLICES)[None, :])
             least = tl.max(bounds.to(tl.float32, bitcast=True), 1, keep_dims=True)
-            best = _load_scores(scores, logits_column, column, column >= 0, column >= 0)
+            best = _gather_scores(scores, logits_column, column, column >= 0)
             is_cut_down = tl.max(count_marks(best >= least, LANES) - tl.minimum(k, length)) >= 0
         if not is_cut_down:
             column, least = place, tl.full([1, 1], -float("inf"), tl.float32)
             if tl.max(length) > TILE:
                 column, least = _deal(
                     scores, logits_column, tl.max(length), out, out_column, k,
-                    TILE, WIDE_K, DEALS, RUN, WHOLE_RUNS, LOADS, LANES,
+                    TILE, WIDE_K, DEALS, RUN, LOADS, LANES,
                 )  # fmt: skip
-            best = _load_scores(scores, logits_column, column, column < length, column < length)
+            best = _gather_scores(scores, logits_column, column, column < length)
         best = tl.where(best >= least, best, float("nan"))
 
     if MASKED:
         best = tl.where(best > -float("inf"), best, float("nan"))
-    rank, count, _ = rank_best(best, k, k, 0 if MASKED else length, LANES)
+    chosen, rank, count, _ = rank_best(best, k, k, 0 if MASKED else length, LANES)
     if starts is not None:
-        first = tl.load(starts + row * starts_row + column // BLOCK, rank < k, other=0)
+        first = tl.load(starts + row * starts_row + column // BLOCK, chosen, other=0)
         column = first + column % BLOCK
-    tl.store(out + rank * out_column, column, rank < k)
+    tl.store(out + rank * out_column, column, chosen)
     spare = tl.arange(0, WIDE_K)[None, :]
     tl.store(out + spare * out_column, -1, (row < rows) & (spare >= count) & (spare < k))
