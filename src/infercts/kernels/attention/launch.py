@@ -11,7 +11,9 @@ from infercts.kernels.attention.tiles import tiles_for
 from infercts.kernels.attention.validate import validate
 from infercts.protocol import AttentionBatch, Scoring
 
-_MERGE_ELEMENTS, _MERGE_WARPS = 1024, 1
+_WARP_ELEMENTS, _LEAST_COLUMNS = 1024, 16  # of a merge
+_CARD_ELEMENTS = 2**20  # what all its programs can hold at once
+_MERGE_REGISTERS = 128  # with fewer, its loads wait for one another
 _LEAST_MERGED, _MOST_MERGED = 16, 256  # parts at a time
 _LEAST_LINE = 32  # of requests; a narrower one would be no faster, and one more build
 _LONGEST_WINDOW = 2**30  # beyond any context, and small enough for the kernel's 32-bit positions
@@ -69,12 +71,14 @@ def paged_attention(
     rows, usual_parts = tokens, parts
     if plan.shares:
         rows, usual_parts = min(requests, parts) * request_tokens, ceil_div(parts, requests) + 1
-    at_once = min(max(power_of_two_above(min(usual_parts, parts)), _LEAST_MERGED), _MOST_MERGED)
-    columns = min(power_of_two_above(v_size), max(8, _MERGE_ELEMENTS // at_once))
+    wanted = min(usual_parts, parts, ceil_div(_CARD_ELEMENTS, rows * query_heads * v_size))
+    at_once = min(max(power_of_two_above(wanted), _LEAST_MERGED), _MOST_MERGED)
+    columns = min(power_of_two_above(v_size), max(_LEAST_COLUMNS, _WARP_ELEMENTS // at_once))
     merge[rows, query_heads, ceil_div(v_size, columns)](
         *outputs, *lengths, requests, window, *_with_stride(scoring.sinks), parts, request_tokens,
         V_SIZE=v_size, PARTS=at_once, COLUMNS=columns, KEYS=line and tiles.keys, REQUESTS=line,
-        num_warps=_MERGE_WARPS, **hopper.launch_options(),
+        num_warps=ceil_div(at_once * columns, _WARP_ELEMENTS),
+        **hopper.launch_options(_MERGE_REGISTERS),
     )  # fmt: skip
 
 

@@ -53,8 +53,9 @@ def merge(
         part_row = part_row.to(tl.int64)
         token = tl.load(starts + request * stride_starts) + part_row
         is_real = (parts > 0) & (token < tl.load(starts + (request + 1) * stride_starts))
-    follow_previous_kernel(HOPPER)
     if not is_real:
+        if tl.program_id(0) + head == 0:  # or this kernel could end before `attend` does
+            follow_previous_kernel(HOPPER)
         return
 
     offs_part = part_row * stride_part_token + head * stride_part_head
@@ -66,13 +67,11 @@ def merge(
         part = first_part + tl.arange(0, PARTS).to(tl.int64)
         mask_part = part < parts
         segment = part if REQUESTS is None else sharing.segment_of(first_share + part, part == 0)
+        places = partial + segment[:, None] * stride_partial_segment + offs_dim[None, :]
+        follow_previous_kernel(HOPPER)  # as late as can be
+        totals = tl.load(places, mask=mask_part[:, None] & mask_dim[None, :], other=0.0)
         maxima = tl.load(part_max + offs_part + segment, mask=mask_part, other=float("-inf"))
         exp_sums = tl.load(part_sum + offs_part + segment, mask=mask_part, other=0.0)
-        totals = tl.load(
-            partial + segment[:, None] * stride_partial_segment + offs_dim[None, :],
-            mask=mask_part[:, None] & mask_dim[None, :],
-            other=0.0,
-        )
         raised = tl.maximum(maximum, tl.max(maxima, 0))
         shift = tl.where(raised > float("-inf"), raised, 0.0)
         weight, decay = tl.exp2(maxima - shift), tl.exp2(maximum - shift)
