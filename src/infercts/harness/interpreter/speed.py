@@ -7,12 +7,15 @@ from typing import Any
 
 import numpy as np
 
+_MOST_REMEMBERED = 50_000
+
 
 def install(interpreter: ModuleType) -> None:
     _drop_idle_work(interpreter)
     _reduce_xor_at_once(interpreter)
     _remember_block_types(interpreter.tl)
     _remember_shapes(interpreter)
+    _remember_operands(interpreter)
     _remember_lookups(interpreter)
 
 
@@ -86,6 +89,45 @@ def _remember_shapes(interpreter: ModuleType) -> None:
         return (left, right) if left.shape is right.shape else broadcast(self, left, right)
 
     tensor.__init__, semantic.broadcast_impl_value = build_once, broadcast_if_unlike
+
+
+def _remember_operands(interpreter: ModuleType) -> None:
+    """How two operands get one type and shape follows from their types, or a literal's value."""
+    tensor, semantic = interpreter.tl.tensor, interpreter.TritonSemantic
+    match = semantic.binary_op_type_checking_impl
+    known: dict[Any, Any] = {}
+
+    def kind(operand: Any) -> Any:
+        if type(operand) is tensor:
+            return operand.dtype.name, id(operand.shape)
+        return (repr(operand),) if type(operand) in (bool, int, float) else None
+
+    def widened(data: Any, like: Any) -> Any:
+        view = np.broadcast_to(data, like.handle.data.shape)
+        return tensor(interpreter.TensorHandle(view, like.handle.dtype), like.type)
+
+    def recipe(before: Any, after: Any) -> Any:
+        """From an operand to what it becomes; None where that takes a conversion."""
+        if before is after:
+            return lambda operand: operand
+        like = widened(after.handle.data.flat[0], after)  # holds one element, however large
+        if type(before) is not tensor:
+            return lambda _: like
+        if before.dtype != after.dtype:
+            return None
+        return lambda operand: widened(operand.handle.data, like)
+
+    def match_once(self: Any, left: Any, right: Any, *flags: Any, **named: Any) -> Any:
+        key = kind(left), kind(right), flags, *named.items()
+        first, second = known.get(key, (None, None))
+        if first and second:
+            return first(left), second(right)
+        matched = match(self, left, right, *flags, **named)
+        if key not in known and key[0] and key[1] and len(known) < _MOST_REMEMBERED:
+            known[key] = recipe(left, matched[0]), recipe(right, matched[1])
+        return matched
+
+    semantic.binary_op_type_checking_impl = match_once
 
 
 def _remember_lookups(interpreter: ModuleType) -> None:
