@@ -8,6 +8,7 @@ import msgspec
 import pytest
 import torch
 
+from infercts.cli import bench
 from infercts.errors import InputError
 from infercts.harness.rig import CaseFailure
 from infercts.models.shapes import Attention as Layer
@@ -125,6 +126,20 @@ def test_backends_stand_side_by_side():
     assert " ".join(lines[2].split()) == "one 30.0 40.0 ± 1.0 ( 75%) 60.0 ± 1.0 ( 50%) WRONG"
     assert lines[-1] == "off by one"
     assert speed_table.as_record(results)["runs"][1]["workloads"][0]["microseconds"] == 60
+
+
+def test_workload_that_had_no_room_is_named():
+    skipped = made_up.case("skipped", "a.py::test_speed[large]", reason="no room")
+    result = made_up.result(timed(40), skipped)
+    assert speed_table.left_undone(result) == ["large did not run: no room"]
+    assert speed_table.as_lines([result])[-1].endswith("large did not run: no room")
+
+
+def test_mistyped_option_leaves_the_baseline_in_place(tmp_path):
+    (tmp_path / "result.json").write_text("earlier")
+    with pytest.raises(InputError, match="--no-such-option"):
+        bench._run("torch", ["--no-such-option"], tmp_path)
+    assert [path.read_text() for path in tmp_path.iterdir()] == ["earlier"]
 
 
 def test_bench_times_nothing_without_a_gpu(shell):

@@ -14,7 +14,7 @@ from infercts.cli import model_options
 from infercts.cli.kit import BAD_USAGE, UNFINISHED
 from infercts.errors import InputError
 from infercts.results import speed_table
-from infercts.results.files import RESULT, prepare_folder
+from infercts.results.files import RESULT, prepare_folder, put_back
 from infercts.results.reading import read_result
 from infercts.results.records import Result
 
@@ -41,7 +41,7 @@ def bench(
 ) -> None:
     """Time kernels at serving shapes, beside the floor that this card sets.
 
-    Exits 1 if one gives a wrong result, and 10 with no GPU.
+    Exits 1 if one gives a wrong result, and 10 if a workload could not run here.
     """
     from infercts.harness.machine import this_machine  # which imports torch
 
@@ -63,19 +63,24 @@ def bench(
         print(*speed_table.as_lines(results), sep="\n")
     if any(case.outcome.is_failure for result in results for case in result.cases):
         raise typer.Exit(1)
-    if not results or any(result.problems for result in results):
+    if not results or any(map(speed_table.left_undone, results)):
         raise typer.Exit(UNFINISHED)
 
 
 def _run(backend: str, options: list[str], folder: Path) -> Result:
     """In a process of its own, since two libraries may not load side by side."""
     print(f"Timing {backend}", file=sys.stderr, flush=True)
-    prepare_folder(folder)
+    shelf = prepare_folder(folder)
     own = [f"--backend={backend}", f"--result-dir={folder.absolute()}", "--only-measure"]
     own += ["-m", "perf and not selftest", "-p", "xdist", "-n", "1", "-q"]
     command = [sys.executable, "-c", _RUN_SUITE]
     done = subprocess.run([*command, *own, *options], capture_output=True, text=True)
-    if done.returncode == BAD_USAGE or not (folder / RESULT).exists():
+    is_written = (folder / RESULT).exists()
+    if shelf and is_written:
+        print(f"The earlier result is in {shelf}", file=sys.stderr)
+    elif shelf:  # it may be the user's baseline
+        put_back(shelf)
+    if done.returncode == BAD_USAGE or not is_written:
         raise InputError((done.stderr or done.stdout).strip().removeprefix("ERROR: "))
     result = read_result(folder / RESULT)
     if not result.cases and not result.problems:

@@ -37,6 +37,12 @@ def as_record(results: list[Result]) -> dict[str, Any]:
     return {"format": FORMAT, "runs": runs}
 
 
+def left_undone(result: Result) -> list[str]:
+    """Why workloads in the backend's scope have no time."""
+    skipped = [item for item in _workloads(result).items() if item[1].outcome is Outcome.SKIPPED]
+    return [*result.problems, *(f"{name} did not run: {case.reason}" for name, case in skipped)]
+
+
 def _cell(case: Case | None) -> str:
     if case is None or case.outcome is not Outcome.PASSED:
         return "WRONG" if case and case.outcome.is_failure else "-"
@@ -62,6 +68,6 @@ def as_lines(results: list[Result]) -> list[str]:
         lines.append("  ".join([name.ljust(widths[0]), *right]))
     lines.append("Microseconds ± noise (floor over time). * not in a graph. - did not run.")
     for result in results:
-        lines += [f"{result.stack.backend}: {problem}" for problem in result.problems]
+        lines += [f"{result.stack.backend}: {problem}" for problem in left_undone(result)]
         lines += [case.reason or case.id for case in result.cases if case.outcome.is_failure]
     return [printable(line) for line in lines]
