@@ -18,8 +18,10 @@ def by_lane(tile, LANES: tl.constexpr):
 @triton.jit
 def _in_every_warp(per_warp):
     """Each warp gets all warps' values, and then zeros. A plain reduction would exchange twice."""
-    lane = tl.broadcast_to(tl.arange(0, _WARP)[None, :], (per_warp.shape[0], _WARP))
-    return tl.where(lane < per_warp.shape[1], tl.gather(per_warp, lane % per_warp.shape[1], 1), 0)
+    if per_warp.shape[0] == 1:  # Triton 3.6 cannot gather in several rows
+        lane, warps = tl.arange(0, _WARP)[None, :], per_warp.shape[1]
+        per_warp = tl.where(lane < warps, tl.gather(per_warp, lane % warps, 1), 0)
+    return per_warp
 
 
 @triton.jit

@@ -53,9 +53,10 @@ def _unpack_all(words, packed_scales, HOPPER: tl.constexpr):
     else:
         first, second = _unpack(words, scales, 0), _unpack(words, scales, 1)
         third, fourth = _unpack(words, scales, 2), _unpack(words, scales, 3)
-    nibbles = tl.join(tl.join(first, second), tl.join(third, fourth))
+    nibbles = tl.join(tl.join(first, second), tl.join(third, fourth)).to(tl.uint16, bitcast=True)
     by_group = nibbles.reshape(words.shape[0], words.shape[1] // 8, 4, 2, 4)
-    return by_group.permute(0, 2, 4, 1, 3).reshape(words.shape[0], words.shape[1] * 4)
+    dims = by_group.permute(0, 2, 4, 1, 3).reshape(words.shape[0], words.shape[1] * 4)
+    return dims.to(tl.bfloat16, bitcast=True)  # Triton 3.6 can fail on a dot of a bare reshape
 
 
 @triton.jit
