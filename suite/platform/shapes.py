@@ -63,11 +63,13 @@ _LAYERS = IndexerCase(
 INDEXER = {
     "logits": (_LOGITS, SMALL_POOL),
     "logits, over 2 GiB": (_LOGITS, LARGE_POOL),
+    "logits, odd strides": (_LOGITS, SMALL_POOL | {Condition.ODD_STRIDES}),
     "logits, prefill, 64 heads": (_LOGITS.but(requests=((64, 200),), heads=64), LARGE_POOL),
     "dense, ratio 2": (_LOGITS.but(layers=(("dense", 2),), k=512), LARGE_POOL),
     "two levels, 64K": (_LAYERS, LARGE_POOL),
     "two levels, prefill": (_LAYERS.but(requests=((32, 3000),)), LARGE_POOL),
 }
+_TOP_K = (256, 32), (2**15, 512), (2**20, 2048)  # width and k
 # What a quick rehearsal builds.
 _FEW = "decode", "4096 channels", "dense, ratio 2", "K store", "Q quantisation"
 _TOKENS = writers.WriterCase(requests=((5, 70),), ratio=2)
@@ -135,10 +137,8 @@ def _bare_operations(rig):
         yield "quantisation"
         x = zeros(torch.bfloat16, 64, 128)
         rig.backend.mxfp4_quantize(x, zeros(torch.uint8, 64, 64), zeros(torch.uint8, 64, 4))
-    for width, k in [(2**15, 512), (2**20, 2048)] * (
-        "topk" in rig.loaded.scopes and not rig.is_quick
-    ):
-        yield f"top {k} of {width // 1024}K"
+    for width, k in _TOP_K if "topk" in rig.loaded.scopes and not rig.is_quick else ():
+        yield f"top {k} of {width:,}"
         lengths = zeros(torch.int32, 4) + width
         rig.backend.topk(zeros(torch.float32, 4, width), lengths, zeros(torch.int32, 4, k))
 

@@ -15,11 +15,19 @@ from infercts.kernels.indexer.schedule import KEYS
 from infercts.kernels.indexer.topk import launch_topk
 from infercts.kernels.indexer.validate import INT32, Pages, check_selection, check_step
 from infercts.protocol import IndexerBatch, IndexerQueries, PageLayout, Selection
+from infercts.targets import Target
 
 Role = Literal["dense", "source", "consumer"]
 _PROGRAM_CANDIDATES, _SWEEP = 512, 1024
 # Triton divides NVIDIA's stages between the block table's loads and the pages'.
 _NVIDIA_STAGES, _AMD_STAGES = 5, 2
+_WARPS, _CROWDED_HEADS = 4, 128
+
+
+def _warps(target: Target, heads: int) -> int:
+    """NVIDIA's other cards keep unpacked queries in registers, which Hopper need not."""
+    in_registers = not (target.fp4_dot == "scaled" or target.is_amd or hopper.is_active())
+    return 2 * _WARPS if in_registers and heads >= _CROWDED_HEADS else _WARPS
 
 
 @dataclass(frozen=True)
@@ -55,6 +63,7 @@ class _Step:
             TILE=self.pages.tile, SCALED=target.fp4_dot == "scaled", ROLE=role,
             BLOCK=self.plan.pool[1] if self.plan.pool and role != "dense" else 1,
             ROWS=launch.unit_rows, WIDE_HEADS=wide_heads(heads), KEYS=KEYS,
+            num_warps=_warps(target, launch.unit_rows * wide_heads(heads)),
             num_stages=_AMD_STAGES if target.is_amd else _NVIDIA_STAGES, **hopper.launch_options(),
         )  # fmt: skip
 
