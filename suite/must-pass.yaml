@@ -1,6 +1,6 @@
 # Written by `pytest --pin-must-pass`.
 format: 1
-version: 3
+version: 4
 portable:
 - suite/attention/test_crossings.py::test_feature[bfloat16-bare-decode]
 - suite/attention/test_crossings.py::test_feature[bfloat16-bare-prefill]
@@ -675,6 +675,8 @@ portable:
 - suite/indexer/test_topk.py::test_lengths_around_k[2]
 - suite/indexer/test_topk.py::test_lengths_around_k[31]
 - suite/indexer/test_topk.py::test_lengths_around_k[512]
+- suite/indexer/test_topk.py::test_lengths_at_powers_of_two[2048]
+- suite/indexer/test_topk.py::test_lengths_at_powers_of_two[512]
 - suite/indexer/test_topk.py::test_many_long_rows[130-2048-edges]
 - suite/indexer/test_topk.py::test_many_long_rows[130-2048-last-bits]
 - suite/indexer/test_topk.py::test_many_long_rows[130-2048-mostly-zero]

@@ -118,6 +118,13 @@ def test_lengths_around_k(rig, k):
     check(rig, Case(lengths=(0, 1, k - 1, k, k + 1, 2 * k, 2 * k + 1), k=k, pattern="negative"))
 
 
+@pytest.mark.parametrize("k", [512, 2048])
+def test_lengths_at_powers_of_two(rig, k):
+    """Kernels choose a row's algorithm by its length."""
+    lengths = tuple(2**power + more for power in range(10, 15) for more in (0, 1))
+    check(rig, Case(lengths=lengths, width=20_000, k=k))
+
+
 def test_k_beyond_the_width(rig):
     check(rig, Case(lengths=(100, 3, 0)))
 
