@@ -14,7 +14,7 @@ def pytest_generate_tests(metafunc):
     for name, workload in named.items():
         marks = [subject_of(workload)]
         if is_timed:
-            is_held = f"{metafunc.definition.nodeid}[{name}]" in run.timed_cases
+            is_held = run.is_held_to_record(f"{metafunc.definition.nodeid}[{name}]")
             marks.append(pytest.mark.unpinned if is_held else pytest.mark.advisory)
         parameters.append(pytest.param(*[name] * is_timed, workload, id=name, marks=marks))
     metafunc.parametrize(["name"] * is_timed + ["workload"], parameters)

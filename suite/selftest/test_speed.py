@@ -10,12 +10,15 @@ import torch
 
 from infercts.cli import bench
 from infercts.errors import InputError
+from infercts.harness.machine import Machine
 from infercts.harness.rig import CaseFailure
 from infercts.models.shapes import Attention as Layer
 from infercts.models.shapes import Convolution as Stream
 from infercts.models.shapes import Indexer, Shapes
 from infercts.results import speed_table
 from infercts.results.speed import read_records
+from infercts.targets import target_named
+from infercts.targets.detect import Card
 from suite.attention.case import AttentionCase
 from suite.naming import named
 from suite.perf import limits
@@ -119,6 +122,20 @@ def test_baseline_serves_its_own_backend_and_card(tmp_path):
         read_records(tmp_path, tmp_path, "other")
 
 
+@pytest.mark.parametrize(("named", "is_held"), [((), True), (("sm90",), True), (("cdna4",), False)])
+def test_record_does_not_bind_a_rehearsal_on_its_card(rig_with, named, is_held):
+    machine, record = Machine(Card(target_named("sm90"), 2**36)), {"microseconds": 40}
+    run = dataclasses.replace(
+        rig_with("torch").run,
+        machine=machine,
+        named=named,
+        speed_records={machine.card_name: {"case": record}},
+        timed_cases={"case"},
+    )
+    assert run.is_held_to_record("case") == is_held
+    assert run.speed_record("case") == (record if is_held else None)
+
+
 def test_backends_stand_side_by_side():
     wrong = made_up.case("failed", "a.py::test_speed[one]", reason="off by one")
     results = [made_up.result(case) for case in (timed(40), timed(60), wrong)]
@@ -160,7 +177,9 @@ def test_unchanged_kernel_passes_ten_times_and_a_slower_one_fails(request, rig_w
     run()
     record = dict(rig.figures)
     records = {rig.run.machine.card_name: {request.node.nodeid: record}}
-    rig.run = dataclasses.replace(rig.run, speed_records=records)
+    rig.run = dataclasses.replace(
+        rig.run, speed_records=records, timed_cases={request.node.nodeid}, named=()
+    )
     for _ in range(10):
         run()
 

@@ -125,8 +125,14 @@ class Run:
             return self.machine.card.target
         return self.targets[REHEARSED_BY_DEFAULT[0]]
 
+    def is_held_to_record(self, case_id: str) -> bool:
+        """A card's times say nothing of a rehearsal on it, with another target's parameters."""
+        card = self.machine.card
+        return case_id in self.timed_cases and (not card or card.target.arch == self.target.arch)
+
     def speed_record(self, case_id: str) -> dict[str, float] | None:
-        return self.speed_records.get(self.machine.card_name, {}).get(case_id)
+        records = self.speed_records.get(self.machine.card_name, {})
+        return records.get(case_id) if self.is_held_to_record(case_id) else None
 
     def stack(self) -> Stack:
         return self.machine.stack(self.backend, self.seed, self.search_seed)
