@@ -185,6 +185,6 @@ def score(
             tl.store(
                 blocks + row[None, :] * blocks_row + block, maxima, block * BLOCK < end[None, :]
             )
-        places = out + row[None, :] * out_row + key[:, None].to(tl.int64) * out_column
-        # Flat, each lane stores what it summed.
-        tl.store(_flat(places), _flat(logits), _flat(visible))
+        places = row[None, :] * out_row + key[:, None].to(tl.int64) * out_column
+        # Flat, each lane stores what it summed. For AMD, Triton 3.6 cannot reshape pointers.
+        tl.store(out + _flat(places), _flat(logits), _flat(visible))
