@@ -18,6 +18,7 @@ from hypothesis.errors import InvalidArgument
 
 from infercts.errors import InputError
 from infercts.harness import pinning, placement
+from infercts.harness.checks import Mismatch
 from infercts.harness.containment import Containment
 from infercts.harness.fleet import Fleet, muster
 from infercts.harness.machine import cores, this_machine
@@ -183,7 +184,7 @@ def pytest_runtest_makereport(
     if report.failed and not item.get_closest_marker("selftest"):
         facts["rerun"] = run.rerun_command(item.nodeid, *(rig.rerun_options if rig else []))
         facts["example"] = msgspec.to_builtins(rig and rig.example)
-        explained = call.excinfo and call.excinfo.errisinstance(CaseFailure)
+        explained = call.excinfo and call.excinfo.errisinstance((CaseFailure, Mismatch))
         what = call.excinfo.value if call.excinfo and explained else report.longrepr
         report.longrepr = f"{item.nodeid}\n{what}\nRerun: {facts['rerun']}"
     report.infercts = facts  # type: ignore[attr-defined]
