@@ -1,12 +1,17 @@
 """What the builtin indexer promises beyond the contract: clear errors, and no repeated work."""
 
+from unittest.mock import patch
+
 import pytest
 import torch
 
-from infercts import IndexerBatch, IndexerQueries, PageLayout, Planning, Selection
+from infercts import IndexerBatch, IndexerQueries, PageLayout, Planning, Scope, Selection
 from infercts.harness.launches import watching_launches
+from infercts.harness.stage import Stage
+from infercts.targets import target_named
 from suite.indexer.case import ALL_LAYERS, IndexerCase
-from suite.indexer.step import check_indexer
+from suite.indexer.problem import Problem
+from suite.indexer.step import Step, check_indexer
 from suite.selftest.test_builtin import builtin, call, ints, zeros  # noqa: F401
 
 pytestmark = pytest.mark.selftest
@@ -58,6 +63,23 @@ def test_bad_input_to_the_bare_operations(builtin):  # noqa: F811
         builtin.mxfp4_quantize(zeros(2, 48), codes(2, 24), codes(2, 1))
     with pytest.raises(ValueError, match="lengths has rows = 3, but logits has 2"):
         builtin.topk(zeros(2, 9).float(), ints(3), ints(2, 4))
+
+
+def test_hoppers_twins_differ_in_their_instructions_alone(rig, builtin):  # noqa: F811
+    """With other warps or tiles, they would round their sums differently."""
+    case = IndexerCase(requests=((4, 70),), fp4_dot="unpacked").settled(rig, Scope())
+
+    def options(on_hopper):
+        stage = Stage(frozenset(), rig.device, rig.seed)
+        with (
+            patch("infercts.kernels.hopper.is_active", lambda: on_hopper),
+            patch("infercts.kernels.indexer.layers.score") as score,
+        ):
+            step = Step(stage, Problem(case, rig.seed), builtin, target_named("sm90"))
+            step.launch(step.plan())
+        return score[()].call_args.kwargs
+
+    assert options(True) == options(False) | {"HOPPER": True, "launch_pdl": True}
 
 
 def test_two_consumers_share_one_gather_list(rig_with):

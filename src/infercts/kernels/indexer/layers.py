@@ -25,8 +25,11 @@ _WARPS, _CROWDED_HEADS = 4, 128
 
 
 def _warps(target: Target, heads: int) -> int:
-    """NVIDIA's other cards keep unpacked queries in registers, which Hopper need not."""
-    in_registers = not (target.fp4_dot == "scaled" or target.is_amd or hopper.is_active())
+    """NVIDIA's other cards keep unpacked queries in registers, which Hopper need not.
+
+    The count decides the order of the heads' sum, so Hopper's portable twin must get the same.
+    """
+    in_registers = not (target.fp4_dot == "scaled" or target.is_amd or target.arch == "sm_90")
     return 2 * _WARPS if in_registers and heads >= _CROWDED_HEADS else _WARPS
 
 

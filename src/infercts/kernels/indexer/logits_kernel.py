@@ -108,7 +108,7 @@ def _products(
 
 @triton.jit
 def _sum_heads(weighted, ROWS: tl.constexpr):
-    """[keys, ROWS], summed in one order for any ROWS."""
+    """[keys, ROWS]. On Hopper, each is summed in one order for any ROWS."""
     by_row = weighted.reshape(weighted.shape[0], weighted.shape[1] // ROWS // 8, 4, ROWS, 2)
     quarters = by_row.permute(0, 3, 2, 1, 4).reshape(
         weighted.shape[0], ROWS, 2, 2, weighted.shape[1] // ROWS // 4
