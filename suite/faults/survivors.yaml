@@ -11,9 +11,6 @@
 - name: "constant in request_tiles: (end_tile - first_tile, <1>), 0) -> 2"
   why: A request of one tile is given room for two. The second is empty.
   equivalent: true
-- name: "constant in count_marks: rks, 1.0, 0.0), LANES), <1>) -> 2"
-  why: The same marks are summed in another order.
-  equivalent: true
 - name: "constant in _load_scales:  1 if TILE is None else <64> // TILE -> 65"
   why: 65 and 64 have the same quotient by 16 and by 32.
   equivalent: true
