@@ -26,7 +26,9 @@ def place_caches(stage, case, k, v, pack=None):
         return stage.place("k_cache", k, layout), stage.place("v_cache", v, layout), first
 
     def place(name, values, order=None, far=far, dense_rows=False):
-        layout = Layout(order, True, dense_rows, odd, far, case.first_page)
+        layout = Layout(
+            order, padded=True, dense_rows=dense_rows, odd=odd, far=far, first_row=case.first_page
+        )
         turns = odd and case.pool == "separate"
         return stage.place(name, values, stage.odd_form(layout, values) if turns else layout)
 
@@ -36,6 +38,8 @@ def place_caches(stage, case, k, v, pack=None):
         caches = [half.unflatten(1, x.shape[1:]) for half, x in zip(halves, (k, v), strict=True)]
     elif case.pool == "fused":  # each key, then its value
         caches = place("kv_cache", _joined(k, v), _HEADS_FIRST).split([k.shape[3], v.shape[3]], 3)
+    elif case.pool == "alike":  # every stride in common, but that of the pages
+        caches = place("k_cache", k), place("v_cache", v, far=False)
     else:  # no stride in common
         v_order = _COLUMNS_FIRST if odd else _HEADS_FIRST
         caches = place("k_cache", k, far=False), place("v_cache", v, v_order)

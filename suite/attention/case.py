@@ -26,10 +26,12 @@ class AttentionCase(ServingCase, frozen=True, kw_only=True):
     sinks: bool = False
     splits: int | None = None  # None for the backend's own policy
     units: int | None = None  # compute units to plan for, in place of the target's
-    pool: Literal["fused", "interleaved", "separate"] = "fused"
+    pool: Literal["fused", "interleaved", "separate", "alike"] = "fused"
     far: Literal["cache", "q", "out"] = "cache"  # what reaches huge offsets
+    contiguous: Literal["q", "out"] | None = None  # the one tensor that is left without gaps
     first_page: int = 0
     shared_prefix: int = 0  # tokens that all requests start with, and share the pages of
+    forgotten: int = 0  # earlier keys of every request, which no query's window may reach
 
     @property
     def sizes(self):
@@ -44,7 +46,11 @@ class AttentionCase(ServingCase, frozen=True, kw_only=True):
     def is_large(self):
         row_blocks = [-(-new * self.heads[0] // self.heads[1] // 128) for new, _ in self.requests]
         keys = sum(n * keys for n, (_, keys) in zip(row_blocks, self.requests, strict=True))
+        keys += self.forgotten  # a kernel may walk over them
         return keys * self.heads[1] > _MOST_INTERPRETED_KEYS or len(self.requests) > 40
+
+    def placing(self, name):
+        return {"far": self.far == name, "contiguous": self.contiguous == name}
 
     def settled(self, scope):
         """With each open choice made inside the scope."""
@@ -63,6 +69,7 @@ class AttentionCase(ServingCase, frozen=True, kw_only=True):
             "window": self.window is not None,
             "softcap": self.softcap is not None,
             "sinks": self.sinks,
+            "empty-requests": any(not new for new, _ in self.requests),
         }
         features = [name for name, used in uses.items() if used] + [c.value for c in self.also]
         sizes = {"head_sizes": self.head_size, "page_sizes": self.page_size}

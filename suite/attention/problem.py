@@ -9,6 +9,8 @@ from reference.attention import attention
 from suite.attention.patterns import PATTERNS
 from suite.drawing import Draws
 
+_ORACLE_TOKENS = 64  # at a time, so that a long prefill's scores stay in the host's caches
+
 
 class Problem:
     def __init__(self, case, seed, fp8_flavour):
@@ -61,19 +63,20 @@ class Problem:
         """The exact output of all real tokens, and its bound."""
         sinks = None if self.sinks is None else self.sinks.double()
         scoring = self.scale, self.case.window, self.case.softcap, sinks
-        answers = [
-            attention(
-                q.double(), _real(k, self.k_descale), _real(v, self.v_descale), self.dtype, *scoring
-            )
-            for q, k, v in zip(self.q, self.k, self.v, strict=True)
-        ]
+        answers = []
+        for q, stored_k, stored_v in zip(self.q, self.k, self.v, strict=True):
+            k, v = _real(stored_k, self.k_descale), _real(stored_v, self.v_descale)
+            seen = len(k) - len(q)
+            for rows in q.double().split(_ORACLE_TOKENS):
+                seen += len(rows)
+                answers.append(attention(rows, k[:seen], v[:seen], self.dtype, *scoring))
         return tuple(torch.cat(parts) for parts in zip(*answers, strict=True))
 
     def locate(self, index):
         token, head, column = index
         for request, (new, keys) in enumerate(self.case.requests):
             if token < new:
-                position = keys - new + token
+                position = self.case.forgotten + keys - new + token
                 return f"request {request}, position {position}, head {head}, column {column}"
             token -= new
         raise IndexError(index)

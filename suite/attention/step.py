@@ -45,14 +45,15 @@ class Step:
         seats = seat_requests(stage, len(case.requests))
         # An idle request may still have a context. The first one here does.
         idle = [(0, int(row == 0)) for row in range(len(seats))]
-        requests = [idle[row] if n is None else case.requests[n] for row, n in enumerate(seats)]
+        real = [(new, case.forgotten + keys) for new, keys in case.requests]
+        requests = [idle[row] if n is None else real[n] for row, n in enumerate(seats)]
         new_tokens, lengths = ([request[part] for request in requests] for part in (0, 1))
         self.k_cache, self.v_cache, table = self._fill_caches(draws, seats, requests)
 
         padding = stage.blank((padding_rows(stage, draws), *problem.q[0].shape[1:]), problem.dtype)
-        self.q = stage.input("q", torch.cat([*problem.q, padding]), far=case.far == "q")
+        self.q = stage.input("q", torch.cat([*problem.q, padding]), **case.placing("q"))
         out_shape = *self.q.shape[:2], case.sizes[1]
-        self.out = stage.output("out", out_shape, problem.dtype, far=case.far == "out")
+        self.out = stage.output("out", out_shape, problem.dtype, **case.placing("out"))
 
         loose = Condition.PADDING in stage
         longest_query = case.longest_query
@@ -98,8 +99,8 @@ class Step:
         for stored, size in zip((problem.k, problem.v), case.sizes, strict=True):
             pool = stage.blank((pages, case.page_size, case.heads[1], size), problem.cache_dtype)
             for row, seat, span in zip(table, seats, spans, strict=True):
-                if seat is not None:
-                    rows = stored[seat][span.start :].view(torch.uint8)
+                if span:
+                    rows = stored[seat][span.start - case.forgotten :].view(torch.uint8)
                     pool.view(torch.uint8)[locate_positions(row, span, case.page_size)] = rows
             pools.append(pool)
         pack = getattr(self._backend, "pack_kv_cache", None)

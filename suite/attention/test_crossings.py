@@ -33,7 +33,8 @@ SCORED = {"pattern": "noise", "window": 150, "softcap": 8.0, "sinks": True}
 @named("fields", {"bare": {}, "scored": SCORED, "fp8": {"pattern": "noise", "fp8": True}})
 @named(
     "head_size",
-    {"64": 64, "96": 96, "256": 256, "512": 512, "192-128": (192, 128), "576-512": (576, 512)},
+    {str(size): size for size in (64, 80, 96, 256, 512)}
+    | {"192-128": (192, 128), "576-512": (576, 512)},
 )
 def test_head_size(rig, step, head_size, fields):
     check_attention(rig, step.but(head_size=head_size, **fields), large=True)

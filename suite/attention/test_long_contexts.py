@@ -42,8 +42,13 @@ def test_long(rig, case, pattern):
     check_attention(rig, case.but(pattern=pattern))
 
 
-def test_prefill_of_4k_tokens(rig):
-    check_attention(rig, Case(requests=((4100, 4100),), heads=(1, 1)))
+@named("requests", {"decode": ((1, 700), (1, 400)), "mixed": ((150, 600), (4, 514), (1, 513))})
+def test_window_at_the_end_of_a_million_tokens(rig, requests):
+    check_attention(rig, Case(requests=requests, heads=(4, 1), window=300, forgotten=2**20 - 256))
+
+
+def test_prefill_of_8k_tokens(rig):
+    check_attention(rig, Case(requests=((8200, 8200),), heads=(1, 1)))
 
 
 def test_more_than_2_to_the_16_tokens_in_a_step(rig):

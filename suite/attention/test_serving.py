@@ -22,6 +22,24 @@ def test_pool_layout(rig, pool, odd):
 
 
 @each_path
+def test_caches_that_differ_in_their_page_stride_alone(rig, splits):
+    check_attention(rig, BASE.but(pool="alike", splits=splits))
+
+
+@named(
+    "requests",
+    {
+        "one-each": ((0, 70), (3, 33), (0, 20), (1, 9)),
+        "two-each": ((2, 70), (1, 33), (3, 20), (2, 9)),
+        "prefills": ((20, 70), (18, 33), (22, 22), (20, 20)),
+    },
+)
+def test_ragged_batch_whose_totals_look_uniform(rig, requests):
+    case = BASE.but(requests=requests, heads=(2, 1))
+    check_attention(rig, case.but(off=(Condition.EMPTY_REQUESTS, Condition.PADDING)))
+
+
+@each_path
 def test_odd_strides_of_the_small_tensors(rig, splits):
     check_attention(rig, BASE.but(sinks=True, also=(Condition.ODD_STRIDES,), splits=splits))
 
@@ -39,6 +57,12 @@ def test_odd_strides_of_the_small_tensors(rig, splits):
 @named("off", {"plain": PLAIN, "contiguous": CONTIGUOUS})
 def test_fast_paths_for_plain_input(rig, case, off):
     check_attention(rig, case.but(off=off))
+
+
+@each_path
+@pytest.mark.parametrize("name", ["q", "out"])
+def test_one_contiguous_tensor_says_nothing_of_the_others(rig, name, splits):
+    check_attention(rig, BASE.but(contiguous=name, splits=splits))
 
 
 @each_path

@@ -24,6 +24,7 @@ class SconvCase(ServingCase, frozen=True, kw_only=True):
     silu: bool | None = None
     residual: bool | None = None
     far: Literal["state", "x", "out"] = "state"  # what reaches huge offsets
+    contiguous: Literal["x", "out"] | None = None  # the one tensor that is left without gaps
     first_page: int = 0
 
     @property

@@ -122,8 +122,14 @@ class Step:
         ]
         by_part = zip(zip(*answers, strict=True), problem.padding_answer(padding), strict=True)
         self._want, self._bound = (torch.cat([*problem.new_rows(a), pad]) for a, pad in by_part)
-        self.x = stage.input("x", x, far=case.far == "x")
-        self.out = stage.output("out", x.shape, problem.dtype, far=case.far == "out")
+        self.x = stage.input("x", x, far=case.far == "x", contiguous=case.contiguous == "x")
+        self.out = stage.output(
+            "out",
+            x.shape,
+            problem.dtype,
+            far=case.far == "out",
+            contiguous=case.contiguous == "out",
+        )
         self.weight = stage.input("weight", problem.weight)
 
         starts = starts_of([0 if seat is None else case.requests[seat][0] for seat in seats])

@@ -65,7 +65,9 @@ def test_other_streams_stay_intact(rig, before, behind):
     check_sconv(rig, MIXED.but(others=(before, behind), off=(Condition.POISON,)))
 
 
-@pytest.mark.parametrize(("taps", "page_size"), [(1, 4), (2, 2), (3, 3), (4, 7), (4, 64), (8, 8)])
+@pytest.mark.parametrize(
+    ("taps", "page_size"), [(1, 4), (2, 2), (3, 3), (4, 7), (4, 64), (8, 8), (17, 32)]
+)
 def test_taps_and_page_size(rig, taps, page_size):
     check_sconv(rig, MIXED.but(taps=taps, page_size=page_size))
 
@@ -86,6 +88,8 @@ def test_model_shape(rig):
     {
         "plain": MIXED.but(off=PLAIN),
         "contiguous": MIXED.but(off=CONTIGUOUS),
+        "contiguous-x-alone": MIXED.but(contiguous="x"),
+        "contiguous-out-alone": MIXED.but(contiguous="out"),
         "odd-strides": MIXED.but(also=(Condition.ODD_STRIDES,), heads=3),
         "reuse": MIXED.but(also=(Condition.REUSE,)),
         "padding-between-real-rows": MIXED.but(dropped=(0, 2)),

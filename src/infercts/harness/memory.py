@@ -20,6 +20,7 @@ class Layout:
 
     order: Sequence[int] | None = None  # the other dimensions, outermost first
     padded: bool = False  # gaps between the rows of every dimension, and a storage offset
+    gap_scale: int = 1  # with `padded`, a factor on the innermost gap
     dense_rows: bool = False  # with `padded`, gaps between whole rows only
     odd: bool = False  # no unit stride and no alignment
     far: bool = False  # rows so far apart that the last eighth lie at far offsets
@@ -32,7 +33,7 @@ class Layout:
         step = 3 if self.odd else 1
         for dim in inner_first:
             strides[dim] = step
-            gap = _ALIGNMENT if dim == inner_first[0] else 1
+            gap = _ALIGNMENT * self.gap_scale if dim == inner_first[0] else 1
             step *= max(shape[dim], 1) + (gap if self.padded and not self.dense_rows else 0)
         if self.padded and inner_first:
             step += 3 * _ALIGNMENT

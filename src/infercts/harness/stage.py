@@ -51,10 +51,19 @@ class Stage:
             self._writable.add(name)
         return self._buffers[name].tensor
 
-    def input(self, name: str, values: Tensor, far: bool = False, writable: bool = False) -> Tensor:
-        strided = Condition.STRIDED_IO in self
+    def input(
+        self,
+        name: str,
+        values: Tensor,
+        far: bool = False,
+        writable: bool = False,
+        contiguous: bool = False,
+    ) -> Tensor:
+        strided = Condition.STRIDED_IO in self and not contiguous
         far = far and strided and Condition.HUGE_OFFSETS in self
-        layout = Layout(padded=strided, far=far)
+        # Rows of one shape get other strides in each tensor, so that none can stand for another's.
+        alike = sum(x.tensor.shape[1:] == values.shape[1:] for x in self._buffers.values())
+        layout = Layout(padded=strided, gap_scale=1 + alike, far=far)
         return self.place(name, values, self.odd_form(layout, values), writable)
 
     def odd_form(self, layout: Layout, values: Tensor) -> Layout:
@@ -70,9 +79,14 @@ class Stage:
         return replace(layout, odd=True, outermost=outermost, far=layout.far or spreads)
 
     def output(
-        self, name: str, shape: Sequence[int], dtype: torch.dtype, far: bool = False
+        self,
+        name: str,
+        shape: Sequence[int],
+        dtype: torch.dtype,
+        far: bool = False,
+        contiguous: bool = False,
     ) -> Tensor:
-        return self.input(name, self.blank(shape, dtype), far, writable=True)
+        return self.input(name, self.blank(shape, dtype), far, True, contiguous)
 
     def read(self, name: str) -> Tensor:
         return self._buffers[name].read()
