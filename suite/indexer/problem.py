@@ -119,8 +119,8 @@ class Problem:
                 # Enough for k entries, since a kernel that masks need not know how many it has.
                 least = min(blocks, case.pool, (case.k - 2) // case.candidate_block + 2)
                 ids = draw.sample(range(blocks), draw.randint(least, min(blocks, case.pool)))
-                ids += [draw.choice([-1, -1, blocks + n]) for n in range(case.pool - len(ids))]
-                rows.append(draw.sample(ids, case.pool))
+                unusable = [draw.choice([-1, -1, blocks + n]) for n in range(case.pool - len(ids))]
+                rows.append(_arranged(draw, ids, unusable))
         return torch.tensor(rows, dtype=torch.int32).view(-1, case.pool)
 
     def locate(self, row):
@@ -129,3 +129,11 @@ class Problem:
                 return f"request {request}, position {end - new + row}"
             row -= new
         return "a padding row"
+
+
+def _arranged(draw, ids, unusable):
+    """The unusable ids are scattered; or lie in runs, which a kernel may take for the end."""
+    if draw.random() < 0.5:
+        return draw.sample(ids + unusable, len(ids) + len(unusable))
+    cut = draw.choice([0, len(ids) // 2])
+    return ids[:cut] + sorted(unusable) + ids[cut:]

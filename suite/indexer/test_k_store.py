@@ -9,8 +9,8 @@ from infercts.harness.explore import explore
 from infercts.protocol import Condition
 from suite.drawing import CONTIGUOUS, PLAIN
 from suite.indexer.pool import each_layout
+from suite.indexer.writers import FAR_POSITIONS, check_k_store, draw_writer_case
 from suite.indexer.writers import WriterCase as Case
-from suite.indexer.writers import check_k_store, draw_writer_case
 from suite.naming import named
 
 pytestmark = pytest.mark.indexer
@@ -47,6 +47,10 @@ def test_layout(rig, heads, head_size, layout):
 )
 def test_batch(rig, requests, ratio):
     check_k_store(rig, Case(requests=requests, ratio=ratio))
+
+
+def test_positions_past_a_million(rig):
+    check_k_store(rig, FAR_POSITIONS)
 
 
 @named(

@@ -117,6 +117,12 @@ def test_candidates_in_any_order_among_unusable_ids(rig, ratio, gather):
 
 
 @each_way
+def test_few_candidates_in_the_models_pool(rig, gather):
+    case = Case(requests=((4, 700), (4, 300)), layers=(("consumer", 1),), k=512, pool=2048)
+    check_indexer(rig, case.but(gather=gather))
+
+
+@each_way
 def test_consumers_read_caches_of_their_own(rig, gather):
     """Gather lists hold slots, not addresses."""
     layers = (*TWO_LEVELS, ("consumer", 1))
@@ -149,6 +155,11 @@ def test_logits_budget(rig, budget):
 def test_model_sizes(rig, requests):
     """The planner's own choice between gather and mask."""
     case = Case(requests=requests, layers=TWO_LEVELS, k=512, pool=2048)
+    check_indexer(rig, case.but(off=(Condition.EMPTY_REQUESTS,)))
+
+
+def test_block_ids_past_16_bits(rig):
+    case = Case(requests=((1, 280_000),), layers=TWO_LEVELS, k=512, pool=2048, candidate_block=4)
     check_indexer(rig, case.but(off=(Condition.EMPTY_REQUESTS,)))
 
 

@@ -41,7 +41,8 @@ def test_pattern(rig, layout, fp4_dot, pattern):
 
 @each_layout
 @pytest.mark.parametrize(
-    ("heads", "head_size"), [(32, 64), (16, 128), (8, 64), (24, 128), (64, 128), (1, 128)]
+    ("heads", "head_size"),
+    [(32, 64), (16, 128), (8, 64), (24, 128), (49, 128), (64, 128), (1, 128)],
 )
 def test_heads(rig, heads, head_size, layout):
     """https://github.com/deepseek-ai/DeepGEMM/pull/434"""

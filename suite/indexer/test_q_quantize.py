@@ -11,8 +11,8 @@ import pytest
 from infercts.harness.explore import explore
 from infercts.protocol import Condition
 from suite.drawing import PLAIN
+from suite.indexer.writers import FAR_POSITIONS, check_q_quantize, draw_writer_case
 from suite.indexer.writers import WriterCase as Case
-from suite.indexer.writers import check_q_quantize, draw_writer_case
 from suite.naming import named
 
 pytestmark = pytest.mark.indexer
@@ -26,6 +26,7 @@ MIXED = Case(requests=((1, 10), (5, 5), (3, 200)))
         "no-tokens": Case(requests=((0, 0),)),
         "one-token": Case(requests=((1, 1),)),
         "late-positions": Case(requests=((3, 2**16 + 2), (2, 2**15 + 1))),
+        "positions-past-a-million": FAR_POSITIONS,
         "long-prefill": Case(requests=((2100, 2100),), off=(Condition.HUGE_OFFSETS,)),
         "tiny": MIXED.but(sizes=(-100, -20)),
         "huge": MIXED.but(sizes=(20, 100)),
@@ -42,7 +43,9 @@ def test_step(rig, case):
     check_q_quantize(rig, case)
 
 
-@pytest.mark.parametrize(("heads", "head_size"), [(1, 128), (24, 128), (64, 128), (32, 64)])
+@pytest.mark.parametrize(
+    ("heads", "head_size"), [(1, 128), (24, 128), (49, 128), (64, 128), (32, 64)]
+)
 def test_heads(rig, heads, head_size):
     check_q_quantize(rig, MIXED.but(heads=heads, head_size=head_size))
 

@@ -168,6 +168,15 @@ def test_serving(rig, changes):
     check(rig, Case(lengths=(600, 9000, 300, 1000), **changes))
 
 
+@named("rows", {"few-rows": 4, "many-rows": 66})
+@named("length", {"short": 201, "long": 16385})
+def test_odd_strides_of_each_algorithm(rig, length, rows):
+    """Kernels choose one by the count of rows and their length, and each has its own loads."""
+    lengths = tuple(range(length, length + rows))
+    case = Case(lengths=lengths, k=100, pattern="edges", also=(Condition.ODD_STRIDES,))
+    check(rig, case, smaller=case.but(lengths=(*[0] * (rows - 4), *lengths[-4:])))
+
+
 def draw_case(choose, scope):
     k = choose(USUAL_K if "any-k" in scope.without else [4, 1, 32, 77, 256, *USUAL_K])
     sizes = [k + 3, 0, 1, k, 3 * k, 1023, 2048, 4097, 8192, 8193, 12_345]

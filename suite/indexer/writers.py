@@ -54,6 +54,12 @@ class WriterCase(ServingCase, frozen=True, kw_only=True):
         return outside(scope, features, head_sizes=self.head_size, page_sizes=self.block)
 
 
+# Across each power of two from 2^17, with a table of the smaller type.
+FAR_POSITIONS = WriterCase(
+    requests=tuple((2, 2**power + 1) for power in range(17, 21)), small_dtype="bfloat16"
+)
+
+
 def draw_writer_case(choose, scope, layout=None):
     """`choose` picks from a list, whose simplest option comes first."""
     new_tokens = [choose([1, 2, 3, 7, 8, 9]) for _ in range(choose([1, 2, 3]))]

@@ -9,9 +9,11 @@ from infercts import IndexerBatch, IndexerQueries, PageLayout, Planning, Scope, 
 from infercts.harness.launches import watching_launches
 from infercts.harness.stage import Stage
 from infercts.targets import target_named
+from suite.indexer import test_topk
 from suite.indexer.case import ALL_LAYERS, IndexerCase
 from suite.indexer.problem import Problem
 from suite.indexer.step import Step, check_indexer
+from suite.indexer.writers import WriterCase, check_k_store, check_q_quantize
 from suite.selftest.test_builtin import builtin, call, ints, zeros  # noqa: F401
 
 pytestmark = pytest.mark.selftest
@@ -63,6 +65,17 @@ def test_bad_input_to_the_bare_operations(builtin):  # noqa: F811
         builtin.mxfp4_quantize(zeros(2, 48), codes(2, 24), codes(2, 1))
     with pytest.raises(ValueError, match="lengths has rows = 3, but logits has 2"):
         builtin.topk(zeros(2, 9).float(), ints(3), ints(2, 4))
+
+
+@pytest.mark.parametrize("rotary", [2, 40, 128])
+@pytest.mark.parametrize("check", [check_k_store, check_q_quantize])
+def test_other_rotary_sizes(rig_with, check, rotary):
+    check(rig_with("builtin"), WriterCase(requests=((3, 70),), rotary=rotary))
+
+
+@pytest.mark.parametrize("k", [2049, 8192])
+def test_k_past_2048(rig_with, k):
+    test_topk.check(rig_with("builtin"), test_topk.Case(lengths=(k - 1, k + 1, 20_000), k=k))
 
 
 def test_hoppers_twins_differ_in_their_instructions_alone(rig, builtin):  # noqa: F811
