@@ -102,8 +102,9 @@ def test_more_query_heads_than_a_tile_has_rows(rig):
 )
 def test_head_size(rig, head_size):
     requests = ((1, 90), (1, 17))
-    case = Case(requests=requests, heads=(2, 1), head_size=head_size, pattern="noise", splits=2)
-    check_attention(rig, case)
+    case = Case(requests=requests, heads=(2, 1), head_size=head_size, pattern="noise")
+    for splits in 2, 1:  # each has a store of its own
+        check_attention(rig, case.but(splits=splits))
 
 
 @pytest.mark.parametrize("page_size", [16, 32, 48, 64, 128, 256, 528, 2048])

@@ -20,3 +20,36 @@
 - name: "comparison in _cut_request: ends <= (entry + 1) * share -> ends < (entry + 1) * share"
   why: Where a request ends just at a share's end, neither it nor the next is cut there.
   equivalent: true
+- name: "constant in convolve: token * stride_slots) < <0>): -> 1"
+  why: A tile that ends in slot 0 takes the path that can read the state, which is right for any tile.
+  equivalent: true
+- name: "mask in _deal: (pile < runs) & (best >= least) -> pile < runs"
+  why: Piles that cannot be among the k best stay in the search for them.
+  equivalent: true
+- name: "comparison in rank_best: tl.max(from_low) > most -> tl.max(from_low) >= most"
+  why: Surplus ties are looked for where there are none.
+  equivalent: true
+- name: "sign in score: tl.load(table + first_key // ENTRIES * table_column) + tl.zeros_like(key) -> tl.load(table + first_key // ENTRIES * table_column) - tl.zeros_like(key)"
+  why: Zero is subtracted, and not added.
+  equivalent: true
+- name: "constant in _search: , k, most, population), <0> -> 1"
+  why: Bisection takes over one guess earlier.
+  equivalent: true
+- name: "comparison in score: key < stop -> key <= stop (2)"
+  why: One more key is scored, and not stored. Its page is valid, since a table covers whole tiles.
+  equivalent: true
+- name: "constant in nearest_code: int32, bitcast=True) >> <28> & 8) -> 29"
+  why: The shift repeats the sign, so bit 3 is the sign either way.
+  equivalent: true
+- name: "comparison in merge: raised > float('-inf') -> raised >= float('-inf')"
+  why: It matters only if a row sees no key in its first 16 parts. A block's windows start within 9.
+  equivalent: true
+- name: "constant in _find_block: middle = (low + high + <1>) // 2 -> 2"
+  why: The middle is still above low and at most high, so the search ends in the same place.
+  equivalent: true
+- name: "mask in _cut_request: (parts > 1) & ((first == entry) | ~by_share) -> parts > 1"
+  why: Several programs merge one request, and store the same values.
+  equivalent: true
+- name: "constant in quantize: _range(len(sizes) - 1, -<1>, -1): -> 2"
+  why: The loop takes one more step, with an index of 0.
+  equivalent: true
