@@ -33,6 +33,11 @@ def padding_rows(stage, draws):
     return draws.python.choice([3, 5]) if Condition.PADDING in stage else 0
 
 
+def placing(case, name):
+    """The stage's options for one of a case's tensors."""
+    return {"far": case.far == name, "contiguous": case.contiguous == name}
+
+
 def assign_pages(stage, draws, spans, page_size):
     """A block table, and the size of its pool. `spans` are the positions that each row needs.
 

@@ -49,9 +49,6 @@ class AttentionCase(ServingCase, frozen=True, kw_only=True):
         keys += self.forgotten  # a kernel may walk over them
         return keys * self.heads[1] > _MOST_INTERPRETED_KEYS or len(self.requests) > 40
 
-    def placing(self, name):
-        return {"far": self.far == name, "contiguous": self.contiguous == name}
-
     def settled(self, scope):
         """With each open choice made inside the scope."""
         return self.but(

@@ -17,6 +17,7 @@ from suite.batching import (
     int32,
     locate_positions,
     padding_rows,
+    placing,
     seat_requests,
     starts_of,
 )
@@ -51,9 +52,9 @@ class Step:
         self.k_cache, self.v_cache, table = self._fill_caches(draws, seats, requests)
 
         padding = stage.blank((padding_rows(stage, draws), *problem.q[0].shape[1:]), problem.dtype)
-        self.q = stage.input("q", torch.cat([*problem.q, padding]), **case.placing("q"))
+        self.q = stage.input("q", torch.cat([*problem.q, padding]), **placing(case, "q"))
         out_shape = *self.q.shape[:2], case.sizes[1]
-        self.out = stage.output("out", out_shape, problem.dtype, **case.placing("out"))
+        self.out = stage.output("out", out_shape, problem.dtype, **placing(case, "out"))
 
         loose = Condition.PADDING in stage
         longest_query = case.longest_query

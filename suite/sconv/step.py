@@ -9,7 +9,14 @@ from infercts.harness.checks import Mismatch, assert_identical, assert_within
 from infercts.harness.memory import Layout, first_far_page
 from infercts.protocol import Condition
 from reference.sconv import convolution, sequence_metadata
-from suite.batching import assign_pages, locate_positions, padding_rows, seat_requests, starts_of
+from suite.batching import (
+    assign_pages,
+    locate_positions,
+    padding_rows,
+    placing,
+    seat_requests,
+    starts_of,
+)
 from suite.drawing import Draws
 
 
@@ -122,14 +129,8 @@ class Step:
         ]
         by_part = zip(zip(*answers, strict=True), problem.padding_answer(padding), strict=True)
         self._want, self._bound = (torch.cat([*problem.new_rows(a), pad]) for a, pad in by_part)
-        self.x = stage.input("x", x, far=case.far == "x", contiguous=case.contiguous == "x")
-        self.out = stage.output(
-            "out",
-            x.shape,
-            problem.dtype,
-            far=case.far == "out",
-            contiguous=case.contiguous == "out",
-        )
+        self.x = stage.input("x", x, **placing(case, "x"))
+        self.out = stage.output("out", x.shape, problem.dtype, **placing(case, "out"))
         self.weight = stage.input("weight", problem.weight)
 
         starts = starts_of([0 if seat is None else case.requests[seat][0] for seat in seats])
