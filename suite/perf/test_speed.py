@@ -1,5 +1,6 @@
 """Each kernel at serving shapes: right, and then no slower than the floor and its record allow."""
 
+import math
 import time
 
 import pytest
@@ -42,7 +43,7 @@ def test_result(rig, workload):
 
 def warm_launches(bench, workload):
     """On inputs of their own. A slow backend gets fewer."""
-    launches = []
+    launches, quickest = [], math.inf
     most = max(2, min(_MOST_LAUNCHES, _INPUT_BYTES // workload.work[0]))
     while len(launches) < most:
         launches.append(workload.prepare(bench)[0])
@@ -50,7 +51,8 @@ def warm_launches(bench, workload):
         began = time.perf_counter()
         launches[-1]()
         torch.cuda.synchronize()
-        if len(launches) > 1 and len(launches) * (time.perf_counter() - began) > _REPLAY_SECONDS:
+        quickest = min(quickest, time.perf_counter() - began)  # the host may pause in any one
+        if len(launches) > 1 and len(launches) * quickest > _REPLAY_SECONDS:
             break
     return launches
 

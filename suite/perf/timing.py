@@ -1,5 +1,6 @@
 """Times launches on the card: in a graph, each on inputs of its own, with cold caches."""
 
+import time
 from statistics import median, quantiles
 from typing import NamedTuple
 
@@ -7,11 +8,23 @@ import torch
 
 _FLUSH_BYTES = 2**29  # twice the largest last-level cache of any target
 _WARM_UPS, _REPLAYS = 3, 15
+_SETTLING_SECONDS = 0.2
 
 
 class Timing(NamedTuple):
     microseconds: float  # of one launch: the median of the replays
     noise: float  # their interquartile range
+
+
+def _settle(flush):
+    """Outlasts what earlier work left behind, under a light load, since an idle card slows down.
+
+    On an H100, the clock stays up to 20% low for 0.1 s after heavy matrix work. Memory is as much
+    slower just after gigabytes are freed, and a graph's capture frees all that torch had cached.
+    """
+    began = time.perf_counter()
+    while time.perf_counter() - began < _SETTLING_SECONDS:
+        flush.sum().item()
 
 
 def time_launches(launches, *, captured=True):
@@ -26,6 +39,7 @@ def time_launches(launches, *, captured=True):
             _kept = replay()  # so that no two launches share an output that they allocate
         replay = graph.replay
     flush, times = torch.ones(_FLUSH_BYTES // 4, device="cuda"), []
+    _settle(flush)
     for _ in range(_WARM_UPS + _REPLAYS):
         start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
         flush.sum()  # which also keeps the card busy until the replay is queued

@@ -27,6 +27,7 @@ from suite.perf.attention import Attention
 from suite.perf.sconv import Convolution, Metadata
 from suite.perf.scoring import Logits, Topk
 from suite.perf.shapes import WORKLOADS, of_model
+from suite.perf.timing import time_launches
 from suite.perf.writers import KStore, QQuantize
 from suite.selftest import made_up
 
@@ -184,7 +185,7 @@ def test_unchanged_kernel_passes_ten_times_and_a_slower_one_fails(request, rig_w
         run()
 
     real, cycles = rig.backend, 10**5
-    pause = perf.time_launches([lambda: torch.cuda._sleep(cycles)] * 8).microseconds
+    pause = time_launches([lambda: torch.cuda._sleep(cycles)] * 8).microseconds
     cycles = int(cycles * 0.15 * record["microseconds"] / pause)
 
     def slower(*arguments):
@@ -195,3 +196,25 @@ def test_unchanged_kernel_passes_ten_times_and_a_slower_one_fails(request, rig_w
     with pytest.raises(CaseFailure, match=r"slower than its record|of the floor") as failure:
         run()
     print(failure.value)
+
+
+def heat():
+    square = torch.randn(8192, 8192, dtype=torch.bfloat16, device="cuda")
+    for _ in range(40):
+        square @ square.T
+
+
+def leave_memory_cached():
+    torch.empty(6 * 2**30, dtype=torch.uint8, device="cuda")
+
+
+@pytest.mark.silicon
+@pytest.mark.perf
+@pytest.mark.parametrize("disturb", [heat, leave_memory_cached])
+@pytest.mark.parametrize("name", ["topk-512-of-128x4K", "attention-8x8K"])
+def test_time_does_not_depend_on_the_work_before_it(rig_with, name, disturb):
+    workload = WORKLOADS[name]
+    launches = perf.warm_launches(perf.checked_bench(rig_with("builtin"), workload), workload)
+    at_rest = time_launches(launches).microseconds
+    disturb()
+    assert time_launches(launches).microseconds == pytest.approx(at_rest, rel=0.03)
