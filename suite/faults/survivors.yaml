@@ -2,12 +2,6 @@
 - name: "comparison in select: tl.max(count_marks(best >= least, LANES) - tl.minimum(k, length)) >= 0 -> tl.max(count_marks(best >= least, LANES) - tl.minimum(k, length)) > 0"
   why: Shortlists that would just serve are passed over, and the row is dealt instead.
   equivalent: true
-- name: "mask in shortlist: spare >= count -> no mask"
-  why: The shortlists are emptied, so every row is dealt instead. Only a `perf` case would notice.
-  equivalent: true
-- name: "comparison in normalise: exp_sum > 0 -> exp_sum >= 0"
-  why: It matters only to a row that sees no key, and in the contract each sees its own.
-  equivalent: true
 - name: "constant in request_tiles: (end_tile - first_tile, <1>), 0) -> 2"
   why: A request of one tile is given room for two. The second is empty.
   equivalent: true

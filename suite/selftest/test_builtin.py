@@ -5,7 +5,7 @@ import dataclasses
 import pytest
 import torch
 
-from infercts import AttentionBatch, SconvBatch, SconvStream, Scoring
+from infercts import AttentionBatch, Planning, SconvBatch, SconvStream, Scoring
 from infercts.harness.machine import this_machine
 from infercts.harness.memory import Buffer, Layout
 from infercts.harness.stage import SERVING, Stage
@@ -147,3 +147,18 @@ def test_rows_past_the_last_request_are_left_alone(builtin):
     for plan in None, Plan(scratch=scratch(3)):
         builtin.paged_attention(zeros(3, 4, 32), cache, cache, out, batch, Scoring(1.0), plan)
         assert out.flatten(1).unique(dim=1).tolist() == [[1], [7], [7]]
+
+
+@pytest.mark.parametrize("split", ["one-pass", "segments", "shares"])
+def test_rows_that_see_no_key_get_zeros(rig, builtin, split):
+    """An engine may pad a captured step with requests of one token and no context."""
+    q, cache = zeros(3, 4, 32), zeros(1, 16, 2, 32) + 1
+    starts, lengths = (torch.tensor(x).to(ints(1)) for x in ([0, 1, 2, 3], [0, 600, 0]))
+    batch, scoring, out = AttentionBatch(starts, lengths, ints(3, 38), 1, 600), Scoring(1.0), q + 7
+    plan = Plan(scratch=scratch(3)) if split == "segments" else None
+    if split == "shares":
+        planning = Planning(rig.target, lambda shape, dtype: zeros(*shape, dtype=dtype))
+        plan = builtin.plan_attention(q, cache, cache, batch, scoring, planning)
+        assert plan.shares
+    builtin.paged_attention(q, cache, cache, out, batch, scoring, plan)
+    assert out.flatten(1).unique(dim=1).tolist() == [[0], [1], [0]]

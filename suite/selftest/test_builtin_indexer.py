@@ -78,6 +78,20 @@ def test_k_past_2048(rig_with, k):
     test_topk.check(rig_with("builtin"), test_topk.Case(lengths=(k - 1, k + 1, 20_000), k=k))
 
 
+@pytest.mark.parametrize(("width", "k"), [(20_000, 64), (33_000, 512)])
+def test_shortlists_serve_for_ordinary_scores(builtin, width, k):  # noqa: F811
+    """If not, the row is dealt: right, but slow, and no case would try the lists."""
+    from infercts.kernels.indexer import topk
+
+    scores = torch.randn(1, width, generator=torch.Generator().manual_seed(k)).to(ints(1).device)
+    lists, cutting = ints(topk.most_list_words(1, width)), topk._cutting(1, width, k)
+    topk.launch_topk(scores, ints(1) + width, ints(1, k), lists)
+    listed, bounds = lists[: cutting.list_words].split([cutting.tile, cutting.slices])
+    best = scores[0].topk(k)
+    assert torch.isin(best.indices, listed).all()
+    assert bounds.view(torch.float32).max() <= best.values[-1]
+
+
 def test_hoppers_twins_differ_in_their_instructions_alone(rig, builtin):  # noqa: F811
     """With other warps or tiles, they would round their sums differently."""
     case = IndexerCase(requests=((4, 70),), fp4_dot="unpacked").settled(rig, Scope())
