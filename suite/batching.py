@@ -67,6 +67,12 @@ def assign_pages(stage, draws, spans, page_size):
     return table, pool
 
 
+def share_first_pages(table, seats, count):
+    """Every real request's first pages become those of the first one."""
+    live = [row for row, seat in enumerate(seats) if seat is not None]
+    table[live, :count] = table[live[0], :count].clone()
+
+
 def locate_positions(table_row, span, page_size):
     """The page and the slot in it of each position."""
     position = torch.arange(span.start, span.stop)

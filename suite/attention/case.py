@@ -31,6 +31,8 @@ class AttentionCase(ServingCase, frozen=True, kw_only=True):
     contiguous: Literal["q", "out"] | None = None  # the one tensor that is left without gaps
     first_page: int = 0
     shared_prefix: int = 0  # tokens that all requests start with, and share the pages of
+    window_before: int | None = None  # of a layer that has just run with the same batch
+    fills_graph: bool = False  # whether padding gives it max_query_len rows for every request
     forgotten: int = 0  # earlier keys of every request, which no query's window may reach
 
     @property
@@ -63,7 +65,7 @@ class AttentionCase(ServingCase, frozen=True, kw_only=True):
             "prefill": self.longest_query > LONGEST_VERIFY,
             "diffkv": self.sizes[0] != self.sizes[1],
             "fp8-cache": self.fp8,
-            "window": self.window is not None,
+            "window": bool(self.window or self.window_before),
             "softcap": self.softcap is not None,
             "sinks": self.sinks,
             "empty-requests": any(not new for new, _ in self.requests),

@@ -56,6 +56,8 @@ class Problem:
         sinks = score.logsumexp(-1) + draws.normal(query_heads)
         sinks[2::7] -= 40
         sinks[5::7] += 100
+        if case.pattern == "extremes":  # engines switch a head's sink off with -inf
+            sinks[::5], sinks[1::5], sinks[2::5] = -torch.inf, -30_000, 30_000
         return sinks.to(self.dtype).float()  # a model's own type, in which some kernels take them
 
     @cached_property

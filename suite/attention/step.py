@@ -1,5 +1,7 @@
 """Lays a problem out as one engine step, and puts the backend on trial with it."""
 
+import copy
+import dataclasses
 from functools import cache
 
 import torch
@@ -19,6 +21,7 @@ from suite.batching import (
     padding_rows,
     placing,
     seat_requests,
+    share_first_pages,
     starts_of,
 )
 from suite.drawing import Draws
@@ -34,6 +37,9 @@ def check_attention(rig, case, large=False):
 
     def attempt(stage):
         step = Step(stage, problem(), rig.backend, rig.target)
+        if case.window_before:
+            local = step.with_window(case.window_before)
+            local.launch(local.plan())
         return stage.run(step.launch, step.check, plan=step.plan, earlier=step.earlier)
 
     rig.trial(case, attempt, case.conditions, large=large or case.is_large)
@@ -51,15 +57,17 @@ class Step:
         new_tokens, lengths = ([request[part] for request in requests] for part in (0, 1))
         self.k_cache, self.v_cache, table = self._fill_caches(draws, seats, requests)
 
-        padding = stage.blank((padding_rows(stage, draws), *problem.q[0].shape[1:]), problem.dtype)
+        loose = Condition.PADDING in stage
+        longest_query, spare_rows = case.longest_query, padding_rows(stage, draws)
+        if loose and case.fills_graph:
+            spare_rows = len(seats) * longest_query - sum(new_tokens)
+        elif loose and longest_query not in (1, LONGEST_VERIFY):  # the kind of step stays the same
+            longest_query += 1
+
+        padding = stage.blank((spare_rows, *problem.q[0].shape[1:]), problem.dtype)
         self.q = stage.input("q", torch.cat([*problem.q, padding]), **placing(case, "q"))
         out_shape = *self.q.shape[:2], case.sizes[1]
         self.out = stage.output("out", out_shape, problem.dtype, **placing(case, "out"))
-
-        loose = Condition.PADDING in stage
-        longest_query = case.longest_query
-        if loose and longest_query not in (1, LONGEST_VERIFY):  # the kind of step stays the same
-            longest_query += 1
         self.batch = AttentionBatch(
             query_start_loc=stage.input("query_start_loc", starts_of(new_tokens)),
             seq_lens=stage.input("seq_lens", int32(lengths)),
@@ -93,9 +101,7 @@ class Step:
             for new, keys in requests
         ]
         table, pages = assign_pages(stage, draws, spans, case.page_size)
-        live = [row for row, seat in enumerate(seats) if seat is not None]
-        shared = case.shared_prefix // case.page_size
-        table[live, :shared] = table[live[0], :shared].clone()
+        share_first_pages(table, seats, case.shared_prefix // case.page_size)
         pools = []
         for stored, size in zip((problem.k, problem.v), case.sizes, strict=True):
             pool = stage.blank((pages, case.page_size, case.heads[1], size), problem.cache_dtype)
@@ -107,6 +113,14 @@ class Step:
         pack = getattr(self._backend, "pack_kv_cache", None)
         k_cache, v_cache, first_page = place_caches(stage, case, *pools, pack)
         return k_cache, v_cache, table + first_page
+
+    def with_window(self, window):
+        """Another layer of the same step."""
+        layer = copy.copy(self)
+        layer.scoring = dataclasses.replace(
+            self.scoring, window=window, scale=2 * self.scoring.scale
+        )
+        return layer
 
     def plan(self):
         if not hasattr(self._backend, "plan_attention"):

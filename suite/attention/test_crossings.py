@@ -33,7 +33,7 @@ SCORED = {"pattern": "noise", "window": 150, "softcap": 8.0, "sinks": True}
 @named("fields", {"bare": {}, "scored": SCORED, "fp8": {"pattern": "noise", "fp8": True}})
 @named(
     "head_size",
-    {str(size): size for size in (64, 80, 96, 256, 512)}
+    {str(size): size for size in (64, 72, 80, 96, 256, 512)}
     | {"192-128": (192, 128), "576-512": (576, 512)},
 )
 def test_head_size(rig, step, head_size, fields):

@@ -71,6 +71,15 @@ def test_window(rig, window):
     check_attention(rig, Case(requests=requests, heads=(3, 1), window=window))
 
 
+@named("new", {"decode": 1, "verify": 4, "prefill": 20})
+@pytest.mark.parametrize("window", [256, 1024])
+def test_window_at_the_edges_of_tiles(rig, window, new):
+    """The first query's window starts at, before or behind an edge; or the last one's does."""
+    requests = tuple((new, 128 + shift + window + new - 1) for shift in sorted({-1, 0, 1, 1 - new}))
+    case = Case(requests=requests, heads=(4, 1), window=window, pattern="census")
+    check_attention(rig, case, large=window > 256)
+
+
 @named("heads", {f"{q}-to-{kv}": (q, kv) for q, kv in [(3, 3), (6, 2), (7, 1), (16, 1), (40, 2)]})
 def test_gqa_ratio(rig, heads):
     check_attention(rig, Case(requests=((1, 100), (3, 20)), heads=heads, splits=1))

@@ -36,7 +36,11 @@ def test_result_is_rounded_once(rig, dtype, splits):
 
 
 def test_whole_range_of_the_type(rig, dtype, splits):
-    check(rig, dtype, splits, requests=((1, 200),), pattern="extremes")
+    check(rig, dtype, splits, requests=((1, 200), (1, 1100)), pattern="extremes")
+
+
+def test_whole_range_of_the_sinks(rig, dtype, splits):
+    check(rig, dtype, splits, requests=((1, 70), (1, 1)), pattern="extremes", sinks=True)
 
 
 def test_saturated_softcap(rig, dtype, splits):

@@ -39,6 +39,12 @@ def test_ragged_batch_whose_totals_look_uniform(rig, requests):
     check_attention(rig, case.but(off=(Condition.EMPTY_REQUESTS, Condition.PADDING)))
 
 
+@named("requests", {"verify": ((4, 70), (2, 33), (3, 9)), "prefill": ((20, 70), (33, 33), (1, 40))})
+def test_ragged_batch_padded_to_a_uniform_one(rig, requests):
+    case = BASE.but(requests=requests, heads=(2, 1), fills_graph=True)
+    check_attention(rig, case.but(off=(Condition.EMPTY_REQUESTS,)))
+
+
 @each_path
 def test_odd_strides_of_the_small_tensors(rig, splits):
     check_attention(rig, BASE.but(sinks=True, also=(Condition.ODD_STRIDES,), splits=splits))
@@ -79,6 +85,12 @@ def test_requests_share_a_cached_prefix(rig, splits):
     check_attention(rig, case.but(splits=splits))
 
 
+@named("requests", {"verify": ((4, 530), (9, 516)), "prefill": ((40, 530), (30, 520), (1, 513))})
+def test_new_tokens_lie_in_shared_pages(rig, requests):
+    """Requests that arrive together share a prefix while it is still being computed."""
+    check_attention(rig, BASE.but(requests=requests, heads=(2, 1), shared_prefix=512))
+
+
 def test_page_numbers_past_16_bits(rig):
     """https://github.com/ROCm/aiter/issues/3062"""
     check_attention(rig, BASE.but(heads=(4, 1), first_page=2**16 - 4, splits=1))
@@ -108,3 +120,9 @@ def test_more_tokens_than_requests(rig):
 @named("requests", {"decode": ((1, 200), (1, 3)), "mixed": ((1, 150), (18, 30), (2, 2))})
 def test_after_another_step_on_the_same_buffers(rig, requests):
     check_attention(rig, BASE.but(requests=requests, heads=(2, 1), also=(Condition.REUSE,)))
+
+
+@named("requests", {"decode": ((1, 400), (1, 90)), "mixed": ((1, 150), (18, 130), (2, 2))})
+def test_global_layer_after_a_local_one(rig, requests):
+    """Layers share a step's batch, but nothing that follows from their scoring."""
+    check_attention(rig, BASE.but(requests=requests, heads=(2, 1), window_before=20))

@@ -21,6 +21,7 @@ class IndexerCase(ServingCase, frozen=True, kw_only=True):
     requests: tuple[tuple[int, int], ...]  # (new tokens, tokens with those included)
     layers: tuple[tuple[str, int], ...] = LOGITS
     pattern: str = "noise"
+    magnitude: int = 0  # of the weights, as a power of two
     heads: int = MODEL_HEADS
     k: int = 32
     pool: int = 16  # candidate blocks
@@ -39,6 +40,7 @@ class IndexerCase(ServingCase, frozen=True, kw_only=True):
     gather_rows: int | None = None
     far: Literal["cache", "queries", "out"] = "cache"  # what reaches huge offsets
     first_page: int = 0
+    shared_prefix: int = 0  # tokens that all requests start with, and share the pages of
 
     @property
     def operation(self):
@@ -134,4 +136,5 @@ def draw_case(choose, scope, *, selects, layouts=(None,), long=False):
         own_caches=choose([False, True]),
         head_size=choose(inside(HEAD_SIZES, scope.head_sizes)),
         **draw_arrangement(choose, scope, layouts),
+        magnitude=choose([0, 0, -30, 30]),
     )

@@ -52,11 +52,21 @@ class Problem:
         for number, (role, ratio) in enumerate(case.layers):
             if case.own_caches or ratio not in by_ratio:
                 by_ratio[ratio] = len(self.caches)
-                self.caches.append((ratio, self._each_request(number, self._keys, ratio)))
+                self.caches.append((ratio, self._cache(number, ratio)))
             queries = self._each_request(number + 100, self._queries)
             ends = [torch.arange(end - new + 1, end + 1) // ratio for new, end in case.requests]
             keys = self.caches[by_ratio[ratio]][1]
             self.layers.append(Layer(role, ratio, by_ratio[ratio], queries, keys, ends))
+
+    def _cache(self, number, ratio):
+        keys, shared = (
+            self._each_request(number, self._keys, ratio),
+            self.case.shared_prefix // ratio,
+        )
+        for later in keys[1:]:
+            for own, first in zip(later, keys[0], strict=True):
+                own[:shared] = first[:shared]
+        return keys
 
     def _each_request(self, stream, draw, *arguments):
         return [
@@ -87,7 +97,7 @@ class Problem:
             weights = -weights.abs()
         if self.is_exact:
             weights = draws.uniform(-4, 8, new, case.heads).round() / 8
-        return values, scales, weights.float()
+        return values, scales, weights.float() * 2.0**case.magnitude
 
     def _keys(self, draws, request, ratio):
         case, (new, tokens) = self.case, self.case.requests[request]

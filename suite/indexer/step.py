@@ -10,7 +10,14 @@ from infercts.harness.checks import Mismatch, assert_within
 from infercts.protocol import Condition
 from reference import indexer
 from reference.selection import LAYER_TOLERANCE
-from suite.batching import assign_pages, int32, padding_rows, seat_requests, starts_of
+from suite.batching import (
+    assign_pages,
+    int32,
+    padding_rows,
+    seat_requests,
+    share_first_pages,
+    starts_of,
+)
 from suite.drawing import Draws
 from suite.indexer.checks import STALE, assert_selection, stale_indices
 from suite.indexer.pool import Pool, pack_pages, unwritten_entries
@@ -66,6 +73,7 @@ class Batches:
             self._captured = [(new, new) for new in new_tokens]
         spans = [range(end) for _, end in self._requests]
         self.table, self.pages = assign_pages(stage, draws, spans, case.block)
+        share_first_pages(self.table, self.seats, case.shared_prefix // case.block)
 
     def _lengths(self, requests, ratios):
         contents = {
@@ -118,7 +126,7 @@ class Step:
         self._batches, self.earlier = seating.place(ratios, pool.first_page)
         self._queries = [self._place_queries(n, x) for n, x in enumerate(problem.layers)]
         self._outs = [self._place_out(n, layer) for n, layer in enumerate(problem.layers)]
-        self._selections = dict.fromkeys(ratios, Selection(case.k))
+        self._selections, self._copies = dict.fromkeys(ratios, Selection(case.k)), {}
         if case.has_candidates:
             self._place_candidates()
         self.outcome, self._tied_pools = [], torch.zeros(seating.rows, dtype=torch.bool)
@@ -167,6 +175,14 @@ class Step:
             )
             self.earlier["candidates"] = torch.arange(case.pool).int().expand(rows, -1)
         self._selections[first.ratio] = Selection(case.k, candidates, case.candidate_block)
+        sources = [n for n, (role, _) in enumerate(case.layers) if role == "source"]
+        for n in sources[1:]:  # a later source overwrites them, so they are copied before it runs
+            self._copies[n] = stale_indices(stage, f"candidates before layer {n}", rows, case.pool)
+
+    def _candidates_of(self, number):
+        """As they were just after that layer."""
+        later = [n for n in self._copies if n > number]
+        return self._stage.read(f"candidates before layer {later[0]}" if later else "candidates")
 
     def plan(self):
         """A plan for each ratio, which its layers share."""
@@ -189,26 +205,27 @@ class Step:
         return plans
 
     def launch(self, plans):
-        for layer, queries, out in zip(
-            self._problem.layers, self._queries, self._outs, strict=True
-        ):
-            ratio = layer.ratio
+        for number, layer in enumerate(self._problem.layers):
+            ratio, queries, out = layer.ratio, self._queries[number], self._outs[number]
             common = queries, self._caches[layer.cache], self._layout, out, self._batches[ratio]
             if layer.role == "logits":
                 self._backend.indexer_logits(*common, plans[ratio])
             else:
                 selection = self._selections[ratio]
+                if number in self._copies:
+                    self._copies[number].copy_(selection.candidates)
                 self._backend.indexer_layer(*common, selection, layer.role, plans[ratio])
 
     def check(self, _):
         self.outcome, shares = [], []
         for number, layer in enumerate(self._problem.layers):
             check = self._check_logits if layer.role == "logits" else self._check_layer
-            shares.append(check(f"{layer.role} {number}", layer))
+            shares.append(check(f"{layer.role} {number}", number))
         return shares[0]
 
-    def _check_logits(self, name, layer):
+    def _check_logits(self, name, number):
         """Columns past a row's end are unspecified."""
+        layer = self._problem.layers[number]
         want, ends = layer.logits, torch.cat(layer.ends)
         unseen = torch.arange(want.shape[1]) >= ends[:, None]
         out = torch.nn.functional.pad(self._stage.read(name), (0, 1))
@@ -221,7 +238,8 @@ class Step:
 
         return assert_within("logits", got, want, bound, locate)
 
-    def _check_layer(self, name, layer):
+    def _check_layer(self, name, number):
+        layer = self._problem.layers[number]
         case, rows, out = self._case, self._seating.rows, self._stage.read(name)
         if (out[rows:] != STALE).any():
             raise Mismatch(f"{name}: rows past the step's {rows} were overwritten")
@@ -232,12 +250,12 @@ class Step:
         if layer.role == "source":
             best = indexer.block_scores(scores, ends, case.candidate_block)
             real = slice(self._seating.real_rows)  # a padding row has no use for candidates
-            pool, seen = self._stage.read("candidates")[real], best[real]
+            pool, seen = self._candidates_of(number)[real], best[real]
             assert_selection("candidates", pool, seen, seen > -torch.inf, locate, tolerance)
             last = best.topk(min(case.pool, best.shape[1])).values[:, -1:]
             self._tied_pools = ((best >= last) & (best > -torch.inf)).sum(1) > case.pool
         elif layer.role == "consumer":
-            pool = self._stage.read("candidates")
+            pool = self._candidates_of(number)
             scores = indexer.among_candidates(scores, pool, case.candidate_block)
         assert_selection(name, out[:rows], scores, scores > -torch.inf, locate, tolerance)
         picked = out[: self._seating.real_rows].long()

@@ -61,6 +61,8 @@ def test_positions_past_a_million(rig):
         "squares-beyond-fp16": MIXED.but(sizes=(8, 50)),
         "zeros": MIXED.but(zeros=True),
         "bf16-table-and-weight": MIXED.but(small_dtype="bfloat16"),
+        "bf16-table-alone": MIXED.but(small_dtype="bfloat16", other_weights=True),
+        "bf16-weight-alone": MIXED.but(other_weights=True),
     },
 )
 def test_numerics(rig, case):

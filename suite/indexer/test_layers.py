@@ -97,6 +97,39 @@ def test_pattern(rig, pattern, gather):
 
 
 @each_way
+@pytest.mark.parametrize("pattern", ["noise", "negative"])
+@named("magnitude", {"tiny": -60, "huge": 60})
+def test_logits_beyond_any_finite_mark(rig, magnitude, pattern, gather):
+    """Kernels force and mask with constants, and compare in narrow types."""
+    check_indexer(rig, DECODE.but(pattern=pattern, magnitude=magnitude, gather=gather))
+
+
+@each_way
+@named(
+    "case",
+    {
+        "no-row-sees-an-entry": DECODE.but(requests=((1, 1), (1, 1))).at_ratio(2),
+        "no-row-sees-over-k": DECODE.but(requests=((1, 8), (2, 5))),
+        "prefill-of-under-k": DECODE.but(requests=((20, 20),), k=32),
+    },
+)
+def test_step_with_nothing_to_choose(rig, case, gather):
+    """A shortcut for it must still write every output. Its upper bounds are tight."""
+    check_indexer(rig, case.but(gather=gather, off=(Condition.PADDING,)))
+
+
+@each_way
+def test_second_source_replaces_the_candidates(rig, gather):
+    check_indexer(rig, DECODE.but(layers=TWO_LEVELS * 2, gather=gather))
+
+
+@each_way
+def test_requests_share_a_cached_prefix(rig, gather):
+    requests = (1, 300), (9, 270), (9, 330)
+    check_indexer(rig, DECODE.but(requests=requests, shared_prefix=256, gather=gather))
+
+
+@each_way
 @each_layout
 def test_layout(rig, layout, gather):
     check_indexer(rig, DECODE.but(layout=layout, gather=gather).at_ratio(2))
@@ -129,9 +162,10 @@ def test_consumers_read_caches_of_their_own(rig, gather):
     check_indexer(rig, DECODE.but(layers=layers, own_caches=True, gather=gather))
 
 
-@pytest.mark.parametrize("candidate_block", [4, 16])
+@pytest.mark.parametrize("candidate_block", [4, 16, 32])
 def test_candidate_block(rig, candidate_block):
-    check_indexer(rig, DECODE.but(candidate_block=candidate_block, gather=True))
+    case = DECODE.but(requests=((1, 330), (1, 77), (1, 12)), candidate_block=candidate_block)
+    check_indexer(rig, case.but(gather=True))
 
 
 def test_one_step_gathers_some_chunks_and_masks_others(rig):

@@ -69,6 +69,10 @@ def test_page_size(rig, block, ratio, layout):
         "ragged-in-a-native-shape": Case(requests=((2, 70), (0, 0), (2, 9), (1, 3)), off=AS_GIVEN),
         "prefill": Case(requests=((21, 21), (10, 135))),
         "decodes-then-prefills": Case(requests=((1, 70), (2, 9), (13, 70), (1, 5))),
+        "shared-prefix": Case(
+            requests=((1, 300), (2, 400), (9, 330), (20, 270)), shared_prefix=256
+        ),
+        "1100-rows": Case(requests=tuple((4, 4 + n * 37 % 70) for n in range(275)), off=AS_GIVEN),
         "300-requests": Case(requests=tuple((1, 1 + n * 37 % 300) for n in range(300))),
         "128K-beside-short-ones": Case(requests=((1, 40), (1, 2**17 + 1), (1, 900))),
         "long-verify": Case(requests=((4, 33_000), (4, 9000)), off=AS_GIVEN),

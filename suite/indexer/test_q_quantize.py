@@ -32,6 +32,8 @@ MIXED = Case(requests=((1, 10), (5, 5), (3, 200)))
         "huge": MIXED.but(sizes=(20, 100)),
         "zeros": MIXED.but(zeros=True),
         "bf16-table-and-weights": MIXED.but(small_dtype="bfloat16"),
+        "bf16-table-alone": MIXED.but(small_dtype="bfloat16", other_weights=True),
+        "bf16-weights-alone": MIXED.but(other_weights=True),
         "plain": MIXED.but(off=PLAIN),
         "odd-strides": MIXED.but(also=(Condition.ODD_STRIDES,)),
         "reuse": MIXED.but(also=(Condition.REUSE,)),

@@ -17,6 +17,7 @@ from suite.indexer.pool import BLOCKS, Pool, pack_pages, unwritten_entries, usua
 
 MODEL_HEADS, HEAD_SIZES = 32, (128, 64)
 _MOST_INTERPRETED_VECTORS = 1200
+_OTHER_DTYPE = {torch.float32: torch.bfloat16, torch.bfloat16: torch.float32}
 
 
 class WriterCase(ServingCase, frozen=True, kw_only=True):
@@ -25,7 +26,8 @@ class WriterCase(ServingCase, frozen=True, kw_only=True):
     rotary: int = 64
     sizes: tuple[int, int] = (-3, 3)  # the vectors' magnitudes, as powers of two
     zeros: bool = False  # whether some groups, and some whole vectors, are zero
-    small_dtype: Literal["float32", "bfloat16"] = "float32"  # of the table and of the weights
+    small_dtype: Literal["float32", "bfloat16"] = "float32"  # of the table
+    other_weights: bool = False  # whether the weights have the other of those types
     head_size: int | None = None
     far: Literal["input", "output", "table"] = "output"  # what reaches huge offsets
     # For the K store alone.
@@ -75,6 +77,7 @@ def draw_writer_case(choose, scope, layout=None):
         layout=layout,
         block=choose(inside(BLOCKS, scope.page_sizes)),
         **draw_serving(choose, scope),
+        other_weights=choose([False, True]),
     )
 
 
@@ -88,8 +91,9 @@ class Vectors:
         self.case, self.seed, self._draws = case, seed, Draws(seed)
         small, positions = getattr(torch, case.small_dtype), case.positions
         heads = 1 if are_keys else case.heads
-        self.norm = self._draws.normal(case.head_size).to(small) if are_keys else None
-        self.weights = self._draws.normal(len(positions), heads).to(small)
+        weighing = _OTHER_DTYPE[small] if case.other_weights else small
+        self.norm = self._draws.normal(case.head_size).to(weighing) if are_keys else None
+        self.weights = self._draws.normal(len(positions), heads).to(weighing)
         turned_at = positions - positions % case.ratio if are_keys else positions
         self._used_rows, row = turned_at.unique(return_inverse=True)
         self._table = self._draws.normal(len(self._used_rows), case.rotary).to(small)
