@@ -8,6 +8,19 @@ from reference.rounding import FP32_STEP, FP32_TINY, after_rounding, unit_roundo
 TANH_ERROR = 2.0**-16
 
 
+class _Values:
+    """What a bound needs of v under the weights p. Each takes a pass over a long context."""
+
+    def __init__(self, v: Tensor, p: Tensor) -> None:
+        self.sizes = v.abs()
+        self.mean, self.mean_size = p @ v, p @ self.sizes
+        self.spread = (p @ v**2 - self.mean**2).clamp(min=0).sqrt()
+
+    def distance(self, mass: Tensor) -> Tensor:
+        """Bounds the sum of mass * |v - mean| by the triangle inequality."""
+        return mass @ self.sizes + mass.sum(-1, True) * self.mean.abs()
+
+
 def attention(
     q: Tensor,
     k: Tensor,
@@ -43,47 +56,53 @@ def attention(
         score = score.masked_fill(~visible, -torch.inf)
         log_total = torch.logaddexp(score.logsumexp(-1), sink)[..., None]
         p = (score - log_total).exp()
-        out = p @ head_v
+        values = _Values(head_v, p)
+        out = values.mean
 
         # Scaling, subtracting the maximum and exp itself each round in fp32.
         slack += 8 * FP32_STEP * (1 + score.abs() + log_total.abs())
-        error = _output_error(p, slack.masked_fill(~visible, 0), head_v, out, dtype)
+        error = _output_error(p, slack.masked_fill(~visible, 0), values, dtype)
         if not head_q.any() and sink.isinf().all():
             error = torch.where(_is_power_of_two(visible.sum(-1, True)), 0, error)
-        error += (visible.sum(-1, True) / 8 + 32) * FP32_STEP * (p @ head_v.abs())
-        error += p @ _dequantisation_error(head_v, dtype).abs()
+        error += (visible.sum(-1, True) / 8 + 32) * FP32_STEP * values.mean_size
+        if (rounding := _dequantisation_error(head_v, dtype)) is not None:
+            error += p @ rounding.abs()
         outs.append(out)
         bounds.append(after_rounding(out, error, dtype))
     return torch.cat(outs, 1), torch.cat(bounds, 1)
 
 
 def _score_error(q: Tensor, k: Tensor, dtype: torch.dtype) -> Tensor:
-    accumulation = k.shape[-1] * FP32_STEP * (q.abs() @ k.abs().T)
-    return accumulation + (q @ _dequantisation_error(k, dtype).T).abs()
+    accumulation = (k.shape[-1] * FP32_STEP * q.abs()) @ k.abs().T
+    rounding = _dequantisation_error(k, dtype)
+    return accumulation if rounding is None else accumulation + (q @ rounding.T).abs()
 
 
-def _dequantisation_error(x: Tensor, dtype: torch.dtype) -> Tensor:
-    """A kernel may round stored * descale to the operand type. Zero for other caches."""
-    return x.float().to(dtype).double() - x
+def _dequantisation_error(x: Tensor, dtype: torch.dtype) -> Tensor | None:
+    """A kernel may round stored * descale to the operand type. None where that is exact."""
+    rounded = x.float().to(dtype).double()
+    return None if torch.equal(rounded, x) else rounded - x
 
 
-def _output_error(p: Tensor, slack: Tensor, v: Tensor, out: Tensor, dtype: torch.dtype) -> Tensor:
-    """From scores that are off by `slack`, and from rounding p to the operand type."""
-    spread = (p @ v**2 - out**2).clamp(min=0).sqrt()
+def _output_error(p: Tensor, slack: Tensor, values: _Values, dtype: torch.dtype) -> Tensor:
+    """From scores that are off by `slack`, and from rounding p to the operand type.
 
-    def moved_by(relative: Tensor) -> Tensor:
-        """Bounds the sum of p * relative * |v - out|: by the triangle, and by Cauchy-Schwarz."""
-        mass = p * relative
-        by_triangle = mass @ v.abs() + mass.sum(-1, True) * out.abs()
-        return torch.minimum(by_triangle, (mass * relative).sum(-1, True).sqrt() * spread)
+    Relative errors r move the output by the sum of p * r * |v - out| at most. That is bounded by
+    the triangle inequality and by Cauchy-Schwarz.
+    """
+    relative = slack.expm1()
+    mass = p * relative
+    by_spread = (mass * relative).sum(-1, True).sqrt() * values.spread
+    from_scores = torch.minimum(values.distance(mass), by_spread) * (p * slack).sum(-1, True).exp()
 
-    from_scores = moved_by(slack.expm1()) * (p * slack).sum(-1, True).exp()
     # The denominator may sum the weights before or after they are rounded.
-    roundoff = unit_roundoff(dtype)
-    from_rounding = torch.maximum(roundoff * (p @ v.abs()), moved_by(torch.tensor(roundoff)))
+    roundoff, total = unit_roundoff(dtype), p.sum(-1, True)
+    distance = torch.minimum(
+        values.mean_size + total * values.mean.abs(), total.sqrt() * values.spread
+    )
+    from_rounding = roundoff * torch.maximum(values.mean_size, distance)
     lost = p.clamp(max=max(roundoff * torch.finfo(dtype).smallest_normal, FP32_TINY))
-    from_underflow = lost @ v.abs() + lost.sum(-1, True) * out.abs()
-    return from_scores + from_rounding * (1 + 2 * roundoff) + from_underflow
+    return from_scores + from_rounding * (1 + 2 * roundoff) + values.distance(lost)
 
 
 def _is_power_of_two(count: Tensor) -> Tensor:

@@ -9,12 +9,21 @@ import math
 import torch
 
 _NEEDLE_SCORE = 24.0  # e^24 outweighs a million ordinary keys
+_MOST_DRAWN = 2**19
 
 
 def normal_operands(case, draws, new, keys):
     (query_heads, kv_heads), (k_size, v_size) = case.heads, case.sizes
-    q, k = draws.normal(new, query_heads, k_size), draws.normal(keys, kv_heads, k_size)
-    return q, k, draws.normal(keys, kv_heads, v_size)
+    q, k = _vectors(draws, new, query_heads, k_size), _vectors(draws, keys, kv_heads, k_size)
+    return q, k, _vectors(draws, keys, kv_heads, v_size)
+
+
+def _vectors(draws, tokens, heads, size):
+    """Drawing is slow, so many vectors are windows on one sequence. No two start at one place."""
+    if tokens * heads * size <= _MOST_DRAWN:
+        return draws.normal(tokens, heads, size)
+    windows = draws.normal(tokens * heads + size - 1).unfold(0, size, 1)
+    return windows[draws.permutation(tokens * heads)].view(tokens, heads, size)
 
 
 def _by_row(q, values):
