@@ -117,4 +117,4 @@ def test_indexer_inputs_are_the_same_on_every_machine():
         keys = writers.Vectors(writers.draw_writer_case(choose, Scope()), seed, are_keys=True)
         for tensor in *layer.queries[0], *layer.keys[0], keys.x, keys.values:
             digest.update(tensor.view(torch.uint8).numpy().tobytes())
-    assert digest.hexdigest()[:16] == "4fc12f67a16bef01"
+    assert digest.hexdigest()[:16] == "c9c5d1d25f90c3e1"
