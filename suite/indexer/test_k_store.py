@@ -39,7 +39,8 @@ def test_layout(rig, heads, head_size, layout):
     {
         "no-tokens": ((0, 0),),
         "one-token": ((1, 1),),
-        "decode": ((1, 63), (1, 64), (1, 65), (1, 66), (1, 2)),
+        # By their places in a page, the last two rows look like one group.
+        "decode": ((1, 63), (1, 64), (1, 65), (1, 66), (1, 257), (1, 2)),
         "resumed-inside-a-group": ((4, 9), (3, 128), (1, 4)),
         "late-positions": ((3, 2**16 + 2), (2, 2**15 + 1)),
         "long-prefill": ((8192, 8192),),
