@@ -2,7 +2,7 @@
 
 from hypothesis import HealthCheck, Phase, settings
 
-pytest_plugins = ["infercts.harness.plugin"]
+pytest_plugins = ["infercts.harness.session.plugin"]
 
 # Properties are seeded by --seed, so nothing is derandomised and nothing is stored.
 settings.register_profile(

@@ -5,7 +5,7 @@ import random
 import torch
 from msgspec import Struct, structs
 
-from infercts.harness.stage import SERVING
+from infercts.harness.cases.stage import SERVING
 from infercts.protocol import Condition
 
 DTYPES = ("bfloat16", "float16")

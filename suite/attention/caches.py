@@ -4,7 +4,7 @@ import math
 
 import torch
 
-from infercts.harness.memory import Layout, first_far_page
+from infercts.harness.cases.memory import Layout, first_far_page
 from infercts.protocol import Condition
 
 _HEADS_FIRST = (2, 1, 3)  # [pages, Hkv, page size, D] in memory

@@ -8,7 +8,7 @@ import torch
 from msgspec import structs
 
 from infercts import AttentionBatch, Planning, Scoring
-from infercts.harness.checks import assert_within
+from infercts.harness.cases.checks import assert_within
 from infercts.protocol import Condition
 from infercts.results.records import Outcome
 from suite.attention.caches import place_caches

@@ -5,7 +5,7 @@ from functools import partial
 
 import pytest
 
-from infercts.harness.explore import explore
+from infercts.harness.cases.explore import explore
 from infercts.protocol import Condition
 from suite.attention.case import AttentionCase, draw_case
 from suite.attention.step import check_attention

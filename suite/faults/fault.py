@@ -17,11 +17,14 @@ def _indexer(*names):
 
 # The cases that can reach a file, by the first prefix that fits. Paths are within suite/.
 _CASES = {
-    "kernels/attention/": ["attention", "selftest/test_builtin.py"],
+    "kernels/attention/": ["attention", "selftest/kernels/test_builtin.py"],
     "kernels/sconv/": ["sconv"],
     "kernels/indexer/quantize": _indexer("quantize", "q_quantize", "k_store"),
     "kernels/indexer/page": _indexer("k_store", "logits"),
-    "kernels/indexer/topk": [*_indexer("topk", "layers"), "selftest/test_builtin_indexer.py"],
+    "kernels/indexer/topk": [
+        *_indexer("topk", "layers"),
+        "selftest/kernels/test_builtin_indexer.py",
+    ],
     "kernels/indexer/threshold": _indexer("topk"),
     "kernels/indexer/logits": _indexer("logits", "layers"),
     "kernels/indexer/candidates": _indexer("layers"),

@@ -42,7 +42,7 @@ class _Watcher:
 
     @pytest.hookimpl(trylast=True)
     def pytest_configure(self):
-        from infercts.harness.rig import Rig
+        from infercts.harness.cases.rig import Rig
 
         # Neither shrinking nor diagnosis changes whether a case fails.
         generating = {"phases": [hypothesis.Phase.generate], "derandomize": False}
@@ -91,7 +91,7 @@ def _run_cases(tell, folder, cases, options, seed, large):
     _enter(folder)
     os.environ["TRITON_INTERPRET"] = "1"  # a fault may hang, or write anywhere
     if any(case.startswith(USUAL_CHECK) for case in cases):
-        from infercts.harness.interpreter import sanitizer
+        from infercts.harness.cases.interpreter import sanitizer
 
         sanitizer.install = lambda _: None
     arguments = ["-c", SUITE.parent / "pyproject.toml", f"--rootdir={SUITE.parent}", "-o"]

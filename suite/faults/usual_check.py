@@ -7,7 +7,7 @@ access is checked. pytest collects this file only when it is named.
 import pytest
 import torch
 
-from infercts.harness.checks import Mismatch
+from infercts.harness.cases.checks import Mismatch
 from infercts.protocol import Condition
 from suite.attention import patterns
 from suite.attention import step as attention

@@ -2,7 +2,7 @@
 
 import torch
 
-from infercts.harness.checks import Mismatch, assert_identical, first_true
+from infercts.harness.cases.checks import Mismatch, assert_identical, first_true
 from reference.mxfp4 import is_zero_group, meaningful_bits
 from reference.selection import misselection
 

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from infercts import PageLayout
-from infercts.harness.memory import Layout, first_far_page
+from infercts.harness.cases.memory import Layout, first_far_page
 from infercts.protocol import Condition
 from reference.mxfp4 import natural_pages, preshuffled_pages
 from suite.drawing import Draws

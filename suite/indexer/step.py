@@ -6,7 +6,7 @@ import torch
 from msgspec.structs import replace
 
 from infercts import IndexerBatch, IndexerQueries, PageLayout, Planning, Selection
-from infercts.harness.checks import Mismatch, assert_within
+from infercts.harness.cases.checks import Mismatch, assert_within
 from infercts.protocol import Condition
 from reference import indexer
 from reference.selection import LAYER_TOLERANCE

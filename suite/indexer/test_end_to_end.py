@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from infercts import IndexerQueries, PageLayout, Planning, Selection
-from infercts.harness.checks import Mismatch
+from infercts.harness.cases.checks import Mismatch
 from reference import indexer
 from reference.mxfp4 import dequantize
 from suite.drawing import Draws

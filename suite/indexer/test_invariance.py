@@ -8,9 +8,9 @@ where its source had a tie to break.
 import pytest
 from msgspec import Struct
 
-from infercts.harness.checks import Mismatch, assert_identical
-from infercts.harness.explore import explore
-from infercts.harness.rig import CaseFailure
+from infercts.harness.cases.checks import Mismatch, assert_identical
+from infercts.harness.cases.explore import explore
+from infercts.harness.cases.rig import CaseFailure
 from suite.drawing import PLAIN
 from suite.indexer.case import LOGITS, IndexerCase, draw_arrangement, draw_case
 from suite.indexer.step import check_indexer

@@ -8,7 +8,7 @@ from functools import partial
 
 import pytest
 
-from infercts.harness.explore import explore
+from infercts.harness.cases.explore import explore
 from infercts.protocol import Condition
 from suite.drawing import PLAIN
 from suite.indexer.writers import FAR_POSITIONS, check_q_quantize, draw_writer_case

@@ -6,8 +6,8 @@ from typing import Literal
 import pytest
 import torch
 
-from infercts.harness.checks import assert_identical
-from infercts.harness.explore import explore
+from infercts.harness.cases.checks import assert_identical
+from infercts.harness.cases.explore import explore
 from infercts.protocol import Condition
 from reference.mxfp4 import GROUP, MAGNITUDES, MIDPOINTS, meaningful_bits, quantize
 from suite.drawing import CONTIGUOUS, PLAIN, Draws, ServingCase, draw_serving, inside, outside

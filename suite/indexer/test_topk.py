@@ -7,7 +7,7 @@ from typing import Literal
 import pytest
 import torch
 
-from infercts.harness.explore import explore
+from infercts.harness.cases.explore import explore
 from infercts.protocol import Condition
 from suite.batching import int32
 from suite.drawing import PLAIN, Draws, ServingCase, draw_serving, outside

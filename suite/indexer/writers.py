@@ -6,7 +6,7 @@ from typing import Literal
 import torch
 
 from infercts import IndexerQueries, PageLayout
-from infercts.harness.checks import Mismatch, assert_within
+from infercts.harness.cases.checks import Mismatch, assert_within
 from infercts.protocol import Condition
 from reference import indexer
 from reference.rounding import FP32_STEP

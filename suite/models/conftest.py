@@ -1,4 +1,4 @@
-from infercts.harness.run import RUN
+from infercts.harness.session.run import RUN
 from suite.models.cases import cases_of
 
 

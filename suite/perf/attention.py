@@ -3,7 +3,7 @@
 import torch
 
 from infercts import AttentionBatch, Scoring
-from infercts.harness.checks import assert_within
+from infercts.harness.cases.checks import assert_within
 from reference.attention import attention
 from suite.attention.case import AttentionCase
 from suite.perf.workload import Workload, assert_finite, sample

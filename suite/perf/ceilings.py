@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import torch
 
-from infercts.harness.machine import has_triton
+from infercts.harness.cases.machine import has_triton
 from suite.perf.timing import time_launches
 
 _READ_BYTES, _MATRIX = 2**30, 8192

@@ -1,6 +1,6 @@
 import pytest
 
-from infercts.harness.run import RUN
+from infercts.harness.session.run import RUN
 from suite.perf.shapes import WORKLOADS, of_model, subject_of
 
 

@@ -3,7 +3,7 @@
 import torch
 
 from infercts import SconvBatch, SconvStream
-from infercts.harness.checks import assert_identical, assert_within
+from infercts.harness.cases.checks import assert_identical, assert_within
 from reference.sconv import convolution, sequence_metadata
 from suite.batching import starts_of
 from suite.drawing import outside

@@ -3,7 +3,7 @@
 import torch
 
 from infercts import IndexerBatch, IndexerQueries, PageLayout, Selection
-from infercts.harness.checks import assert_within
+from infercts.harness.cases.checks import assert_within
 from reference import indexer
 from reference.mxfp4 import dequantize
 from reference.selection import LAYER_TOLERANCE

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from infercts.backends import DEFAULT_BACKEND
-from infercts.harness.rig import CaseFailure
+from infercts.harness.cases.rig import CaseFailure
 from infercts.protocol import Condition
 from infercts.results.records import Outcome
 from suite.perf import limits

@@ -4,7 +4,7 @@ import torch
 from msgspec import Struct
 
 from infercts import Planning
-from infercts.harness.checks import Mismatch
+from infercts.harness.cases.checks import Mismatch
 from suite.batching import int32
 
 _SAMPLE = 3

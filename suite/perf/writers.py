@@ -5,7 +5,7 @@ from functools import cache
 import torch
 
 from infercts import IndexerQueries, PageLayout
-from infercts.harness.stage import Stage
+from infercts.harness.cases.stage import Stage
 from suite.drawing import inside
 from suite.indexer.checks import assert_bytes, bits_that_count
 from suite.indexer.pool import BLOCKS, pack_pages

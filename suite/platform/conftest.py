@@ -1,6 +1,6 @@
 import pytest
 
-from infercts.harness.machine import has_triton
+from infercts.harness.cases.machine import has_triton
 from infercts.results.records import Outcome
 
 

@@ -9,7 +9,7 @@ from types import SimpleNamespace
 import torch
 
 from infercts.backends import load_backend
-from infercts.harness.stage import Stage
+from infercts.harness.cases.stage import Stage
 from infercts.protocol import Condition
 from suite.attention import step as attention
 from suite.attention.case import AttentionCase

@@ -7,9 +7,9 @@ import pytest
 from infercts.backends import DEFAULT_BACKEND
 from infercts.compiling.process import build_apart
 from infercts.compiling.table import problems_of
-from infercts.harness.launches import watching_launches
-from infercts.harness.machine import has_triton
-from infercts.harness.rig import CaseFailure
+from infercts.harness.cases.launches import watching_launches
+from infercts.harness.cases.machine import has_triton
+from infercts.harness.cases.rig import CaseFailure
 from infercts.results.records import Evidence, Outcome
 from suite.naming import each_target
 from suite.platform.shapes import SUBJECTS, drive

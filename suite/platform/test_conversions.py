@@ -5,7 +5,7 @@ from itertools import permutations
 import pytest
 import torch
 
-from infercts.harness.checks import assert_identical
+from infercts.harness.cases.checks import assert_identical
 from reference.formats import FORMATS
 from suite.drawing import Draws
 from suite.platform.operands import DTYPES, from_codes, multiply, own_format, values_of

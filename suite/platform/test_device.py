@@ -9,7 +9,7 @@ import pytest
 import torch
 
 from infercts.compiling.process import build_apart
-from infercts.harness.checks import assert_identical
+from infercts.harness.cases.checks import assert_identical
 from infercts.results.records import Outcome
 from reference.formats import FORMATS
 from suite.platform.operands import multiply, own_format

@@ -3,8 +3,8 @@
 import pytest
 import torch
 
-from infercts.harness.checks import assert_identical
-from infercts.harness.memory import Guarded, NoRoom
+from infercts.harness.cases.checks import assert_identical
+from infercts.harness.cases.memory import Guarded, NoRoom
 from infercts.results.records import Outcome
 from suite.drawing import Draws
 

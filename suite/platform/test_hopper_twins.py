@@ -5,8 +5,8 @@ from unittest.mock import patch
 import pytest
 import torch
 
-from infercts.harness.checks import assert_identical
-from infercts.harness.stage import Stage
+from infercts.harness.cases.checks import assert_identical
+from infercts.harness.cases.stage import Stage
 from infercts.protocol import Scope
 from infercts.results.records import Outcome
 from suite.attention import step as attention

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from infercts.harness.checks import assert_within
+from infercts.harness.cases.checks import assert_within
 from reference.formats import FORMATS
 from reference.mxfp4 import dequantize, quantize
 from reference.rounding import FP32_STEP

@@ -5,9 +5,9 @@ import json
 
 import pytest
 
-from infercts.harness.options import MARKERS
-from infercts.harness.rig import CaseFailure
-from infercts.harness.run import RUN
+from infercts.harness.cases.rig import CaseFailure
+from infercts.harness.session.options import MARKERS
+from infercts.harness.session.run import RUN
 from infercts.results.records import Outcome
 from suite.regressions.properties import find_property
 

@@ -2,7 +2,7 @@
 
 import torch
 
-from infercts.harness.checks import assert_identical
+from infercts.harness.cases.checks import assert_identical
 from infercts.protocol import Condition
 from reference.sconv import sequence_metadata
 from suite.batching import starts_of

@@ -5,8 +5,8 @@ from functools import cache
 import torch
 
 from infercts import SconvBatch, SconvStream
-from infercts.harness.checks import Mismatch, assert_identical, assert_within
-from infercts.harness.memory import Layout, first_far_page
+from infercts.harness.cases.checks import Mismatch, assert_identical, assert_within
+from infercts.harness.cases.memory import Layout, first_far_page
 from infercts.protocol import Condition
 from reference.sconv import convolution, sequence_metadata
 from suite.batching import (

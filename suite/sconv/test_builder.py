@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from infercts.harness.checks import Mismatch, assert_identical
+from infercts.harness.cases.checks import Mismatch, assert_identical
 from infercts.kernels.sconv.builder import SconvBatchBuilder
 from infercts.protocol import Condition
 from suite.batching import int32, starts_of

@@ -5,7 +5,7 @@ from functools import partial
 
 import pytest
 
-from infercts.harness.explore import explore
+from infercts.harness.cases.explore import explore
 from infercts.protocol import Condition
 from suite.drawing import CONTIGUOUS, DTYPES, PLAIN
 from suite.naming import named

@@ -6,8 +6,8 @@ from functools import partial
 import pytest
 import torch
 
-from infercts.harness.checks import assert_within
-from infercts.harness.explore import explore
+from infercts.harness.cases.checks import assert_within
+from infercts.harness.cases.explore import explore
 from infercts.kernels.sconv.builder import SconvBatchBuilder
 from infercts.protocol import Condition
 from suite.batching import assign_pages, locate_positions, starts_of

@@ -6,8 +6,8 @@ from functools import partial
 import pytest
 import torch
 
-from infercts.harness.checks import Mismatch, assert_identical
-from infercts.harness.explore import explore
+from infercts.harness.cases.checks import Mismatch, assert_identical
+from infercts.harness.cases.explore import explore
 from infercts.protocol import Condition
 from suite.batching import int32
 from suite.drawing import draw_serving, outside

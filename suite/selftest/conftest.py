@@ -8,6 +8,7 @@ import pytest
 
 from infercts.backends import load_backend
 from infercts.cli import start
+from infercts.harness.cases.isolation import IsolatedBackend
 from infercts.protocol import Condition
 from infercts.targets.detect import installed_driver
 
@@ -21,7 +22,8 @@ def rig_with(rig):
         # Plain torch waits for the device, so no graph can hold it.
         without = frozenset() if graph else frozenset({Condition.GRAPH})
         changes = {"backend": loaded, "triton_operations": set(), "without": without}
-        rig.run, rig.backend = dataclasses.replace(rig.run, **changes), loaded.implementation
+        rig.run = dataclasses.replace(rig.run, **changes)
+        rig.backend = IsolatedBackend(loaded.implementation)
         return rig
 
     return swap
@@ -79,6 +81,8 @@ def command(monkeypatch, capsys, tmp_path):
 
 @pytest.fixture
 def kernels():
-    from suite.selftest import interpreted  # a qualification of other backends needs no Triton
+    from suite.selftest.interpreter import (
+        interpreted,  # a qualification of other backends needs no Triton
+    )
 
     return interpreted

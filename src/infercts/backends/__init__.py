@@ -1,9 +1,8 @@
-"""Finds the implementation under test, and reads the scope that it declares."""
+"""Finds the implementation under test."""
 
 import hashlib
 import importlib.util
 import sys
-from collections.abc import Mapping
 from dataclasses import dataclass
 from importlib.metadata import entry_points
 from pathlib import Path
@@ -12,8 +11,9 @@ from typing import Any
 
 import msgspec
 
+from infercts.backends.scopes import read_scopes
 from infercts.errors import InputError, unknown
-from infercts.protocol import OPERATIONS, Condition, Scope
+from infercts.protocol import Condition, Scope
 
 DEFAULT_BACKEND = "builtin"
 _BUILT_IN = {
@@ -77,7 +77,7 @@ def load_backend(name: str) -> Backend:
     return Backend(
         name,
         found,
-        _read_scopes(name, found),
+        read_scopes(name, found),
         _declared(name, found, "version", str | None) or None,
         _declared(name, found, "entry_points", dict[str, tuple[str, ...]] | None) or {},
         _declared(name, found, "switches", tuple[str, ...] | None) or (),
@@ -103,38 +103,3 @@ def _import_file(path: Path) -> ModuleType:
         sys.modules[name] = importlib.util.module_from_spec(spec)
         spec.loader.exec_module(sys.modules[name])
     return sys.modules[name]
-
-
-def _read_scopes(name: str, implementation: Any) -> dict[str, Scope]:
-    present = [op for op in OPERATIONS if callable(getattr(implementation, op, None))]
-    if not present:
-        raise InputError(f"backend {name!r} has none of the operations {', '.join(OPERATIONS)}")
-    declared = getattr(implementation, "supports", {})
-    try:
-        if not isinstance(declared, Mapping):
-            raise ValueError("it must map operation names to infercts.Scope")
-        for operation in declared:
-            if operation not in present:
-                raise ValueError(unknown("operation", str(operation), present))
-        return {op: _checked_scope(op, declared.get(op, Scope())) for op in present}
-    except (TypeError, ValueError, msgspec.ValidationError) as problem:
-        raise InputError(f"backend {name!r} has a bad `supports`: {problem}") from None
-
-
-def _checked_scope(operation: str, declared: Scope | Mapping[str, Any]) -> Scope:
-    fields = msgspec.structs.asdict(declared) if isinstance(declared, Scope) else dict(declared)
-    for field, values in fields.items():
-        if values is None or isinstance(values, str):
-            continue
-        values = sorted(values, key=str) if isinstance(values, set | frozenset) else list(values)
-        if not values and field != "without":
-            raise ValueError(f"{operation} has empty {field}; None means any")
-        if field == "dtypes":
-            values = [str(dtype).removeprefix("torch.") for dtype in values]
-        fields[field] = values
-    scope = msgspec.convert(fields, Scope)
-    names = [*OPERATIONS[operation], *(condition.value for condition in Condition)]
-    for word in scope.without:
-        if word not in names:
-            raise ValueError(unknown(f"feature or condition of {operation}", word, names))
-    return scope

@@ -43,7 +43,7 @@ def bench(
 
     Exits 1 if one gives a wrong result, and 10 if a workload could not run here.
     """
-    from infercts.harness.machine import this_machine  # which imports torch
+    from infercts.harness.cases.machine import this_machine  # which imports torch
 
     backends = list(dict.fromkeys(backend or [DEFAULT_BACKEND]))
     options = model_options.for_pytest(model, tp, kv_dtype, max_len) + (pytest_args or [])

@@ -12,7 +12,7 @@ import msgspec
 import typer
 
 from infercts.errors import InputError
-from infercts.harness.provenance import KIT, suite_identity
+from infercts.provenance import KIT, suite_identity
 
 
 def faults(
@@ -39,7 +39,7 @@ def faults(
     if out and (out.exists() or not out.absolute().parent.is_dir()):
         raise InputError(f"--out must name a new file in an existing folder, not {out}")
     # Imported late, so that the command line starts quickly.
-    from infercts.harness.machine import cores, has_triton
+    from infercts.harness.cases.machine import cores, has_triton
 
     if not has_triton():
         raise InputError("the faults are seeded into Triton kernels, and Triton is not installed")

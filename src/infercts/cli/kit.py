@@ -5,7 +5,7 @@ import sys
 import tempfile
 from collections.abc import Sequence
 
-from infercts.harness import interrupts
+from infercts.harness.session import interrupts
 
 BAD_USAGE, UNFINISHED = 2, 10
 
@@ -16,7 +16,7 @@ def run_suite(arguments: Sequence[str]) -> int:
     interrupts.hold()  # so that even a job that is cancelled at once gets its result
     import pytest
 
-    from infercts.harness.provenance import KIT  # here, since every command imports this module
+    from infercts.provenance import KIT  # here, since every command imports this module
 
     location = ["-c", str(KIT / "pyproject.toml"), f"--rootdir={KIT}", str(KIT / "suite")]
     with tempfile.TemporaryDirectory(prefix="infercts-") as scratch:

@@ -17,11 +17,10 @@ from infercts.memory.launch import Launch
 from infercts.memory.logs.compare import beside_estimate, on_logged_devices
 from infercts.memory.logs.fixtures import as_yaml, header_stem, keep_header, write_new
 from infercts.memory.logs.reader import read_loads
-from infercts.memory.logs.records import Fixture, Load
+from infercts.memory.logs.records import FORMAT, Fixture, Load
 from infercts.memory.lookup import find_files, find_model
 from infercts.memory.overhead import RECORDED_BUILD
 from infercts.memory.server import load_once, server_flags
-from infercts.memory.yaml_reader import FORMAT
 
 _DID_NOT_LOAD = 1
 _LAST_LINES = 8

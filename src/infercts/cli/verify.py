@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from infercts.harness.provenance import KIT, suite_identity
+from infercts.provenance import KIT, suite_identity
 from infercts.results import verify as checks
 from infercts.results.must_pass import read_pin
 from infercts.results.reading import find_results, read_result

@@ -8,8 +8,8 @@ import msgspec
 import yaml
 
 from infercts.errors import InputError
-from infercts.memory.yaml_reader import read_yaml
 from infercts.results.records import Case, Outcome
+from infercts.yaml_files import read_yaml
 
 PIN = "suite/must-pass.yaml"
 PIN_COMMAND = "pytest --pin-must-pass"

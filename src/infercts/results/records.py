@@ -39,6 +39,15 @@ class Outcome(str, Enum):
         return self in (Outcome.FAILED, Outcome.CRASHED)
 
 
+class FailureKind(str, Enum):
+    """How a case went wrong. A waiver's `outcomes` name these."""
+
+    WRONG_RESULT = "wrong-result"
+    ERROR = "error"  # an exception or a GPU fault
+    CRASH = "crash"  # a dead or hung worker
+    UNSUPPORTED = "unsupported"
+
+
 class Verdict(str, Enum):
     """Worst first."""
 

@@ -10,8 +10,8 @@ import msgspec
 import yaml
 
 from infercts.errors import InputError
-from infercts.memory.yaml_reader import read_yaml
 from infercts.results.records import Case, Stack
+from infercts.yaml_files import read_yaml
 
 FOLDER = "fixtures/regressions"
 

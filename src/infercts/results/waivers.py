@@ -8,8 +8,8 @@ import msgspec
 from msgspec.structs import replace
 
 from infercts.errors import InputError, unknown
-from infercts.memory.yaml_reader import read_yaml
 from infercts.results.records import Outcome, Result, Stack, Waiver, WaiverStatus, WaiverUse
+from infercts.yaml_files import read_yaml
 
 _WAIVABLE = Outcome.FAILED, Outcome.CRASHED, Outcome.UNSUPPORTED
 

@@ -9,6 +9,7 @@ import msgspec
 import yaml
 
 from infercts.errors import InputError, unknown
+from infercts.yaml_files import Fields, read_yaml
 
 FORMAT = 1
 FOLDER_VARIABLE = "INFERCTS_TARGETS"
@@ -35,31 +36,16 @@ class Target(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=Tr
         return self.arch.startswith("gfx")
 
 
-class _UniqueKeyLoader(yaml.SafeLoader):
-    """PyYAML would silently keep the last of two equal keys."""
-
-    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict:  # type: ignore[type-arg]
-        keys = [key.value for key, _ in node.value]
-        if repeated := [key for key in keys if keys.count(key) > 1]:
-            raise yaml.YAMLError(f"`{repeated[0]}` is given twice")
-        return super().construct_mapping(node, deep)
-
-
 def read_target(path: Path) -> Target:
-    try:
+    def named_after_file(fields: Fields) -> Fields:
         if not re.fullmatch(r"[a-z][a-z0-9_]*", path.stem):
             raise ValueError("its name becomes a pytest marker, so use only a-z, 0-9 and _")
-        with path.open("rb") as file:
-            fields = yaml.load(file, _UniqueKeyLoader)
-        if not isinstance(fields, dict):
-            raise ValueError("expected lines of `key: value`")
-        if (version := fields.pop("format", None)) not in (FORMAT, str(FORMAT)):
-            raise ValueError(f"`format` is {version!r}, and this release reads format {FORMAT}")
         if "name" in fields:
             raise ValueError("remove `name`: a target is named after its file")
-        return msgspec.convert({**fields, "name": path.stem}, Target, strict=False)
-    except (OSError, ValueError, yaml.YAMLError, msgspec.ValidationError) as problem:
-        raise InputError(f"target file {path}: {' '.join(str(problem).split())}") from None
+        del fields["format"]
+        return fields | {"name": path.stem}
+
+    return read_yaml(path, Target, newest_format=FORMAT, prepare=named_after_file)
 
 
 def as_yaml(target: Target) -> str:

@@ -100,6 +100,6 @@ def _stored_model(name: str) -> Model:
 
 
 def catalog_by_id() -> dict[str, Entry]:
-    from infercts.memory.yaml_reader import read_yaml  # only here, since PyYAML is slow to import
+    from infercts.yaml_files import read_yaml  # only here, since PyYAML is slow to import
 
     return {entry.id: entry for entry in read_yaml(FOLDER / "catalog.yaml", _Catalog).models}

@@ -2,10 +2,12 @@
 
 import hashlib
 import re
+import shlex
 from collections.abc import Sequence
 from functools import cache
 from glob import escape
 from pathlib import Path
+from typing import Any
 
 import msgspec
 import yaml
@@ -14,11 +16,13 @@ from infercts.errors import InputError
 from infercts.memory.header import SUFFIX, Header, read_stored, stored
 from infercts.memory.logs.reader import read_log
 from infercts.memory.logs.records import Fixture, LoggedModel
-from infercts.memory.units import MIB
-from infercts.memory.yaml_reader import read_yaml
+from infercts.memory.units import MIB, token_count
+from infercts.yaml_files import read_yaml
 
 _YAML, _LOGS = (".yaml", ".yml"), (".log", ".txt", ".jsonl", ".out")
 _DIGEST_DIGITS = 8  # which tell apart two models' headers of one name
+_TOKEN_COUNTS = {"n_ctx", "n_ctx_seq", "n_batch", "n_ubatch", "context_length"}
+_ANY_CASE = {"type_k", "type_v", "flash_attn", "kind", "context", "outcome", "architecture"}
 _read_once = cache(read_stored)
 
 
@@ -29,7 +33,26 @@ def as_yaml(fixture: Fixture) -> str:
 
 def read_fixture(path: Path) -> Fixture:
     """A raw log will do as well."""
-    return read_yaml(path, Fixture) if path.suffix.lower() in _YAML else read_log(path)
+    if path.suffix.lower() in _YAML:
+        return read_yaml(path, Fixture, prepare=_respelled)
+    return read_log(path)
+
+
+def _respelled(value: Any, key: str = "") -> Any:
+    """People type `32k`, `Q8_0`, `on`, and a command line as one string."""
+    if isinstance(value, dict):
+        return {name: _respelled(field, name) for name, field in value.items()}
+    if isinstance(value, list):
+        return [_respelled(item) for item in value]
+    if value is None:
+        return None
+    if key == "args":
+        return shlex.split(value)
+    if key in _TOKEN_COUNTS and (count := token_count(value)) is not None:
+        return count
+    if key in ("kv_unified", "swa_full"):
+        return {"yes": True, "on": True, "no": False, "off": False}.get(value.lower(), value)
+    return value.lower() if key in _ANY_CASE else value
 
 
 def fixtures_in(folder: Path) -> list[Path]:

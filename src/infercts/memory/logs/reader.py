@@ -10,9 +10,8 @@ from infercts.errors import InputError
 from infercts.memory.flags import file_name, sizing_flags
 from infercts.memory.logs.lines import LogLines
 from infercts.memory.logs.loading import Loading
-from infercts.memory.logs.records import Fixture, Load, Provenance
+from infercts.memory.logs.records import FORMAT, Fixture, Load, Provenance
 from infercts.memory.units import mib
-from infercts.memory.yaml_reader import FORMAT
 
 MAX_LOADS = 1000
 _SIZE = r"(\d{1,10}(?:[.,]\d+)?)"

@@ -6,6 +6,8 @@ from msgspec import Meta, Struct
 
 from infercts.memory.estimate import Kind
 
+FORMAT = 1
+
 Count = Annotated[int, Meta(ge=0)]
 Positive = Annotated[int, Meta(gt=0)]
 Mib = Annotated[float, Meta(ge=0, le=1e12)]

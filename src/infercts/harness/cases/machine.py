@@ -1,0 +1,133 @@
+"""The device that this process runs cases on, and the software around it."""
+
+import functools
+import importlib.util
+import os
+import platform
+from dataclasses import dataclass
+
+import hypothesis
+import msgspec
+import torch
+
+from infercts.backends import Backend
+from infercts.harness.cases import interpreter
+from infercts.provenance import backend_digest
+from infercts.results.privacy import switch_value
+from infercts.results.records import Device, Stack
+from infercts.targets import Target
+from infercts.targets.detect import Card, detect_card, driver_version, installed_driver
+
+_MOST_THREADS = 8
+
+
+@dataclass(frozen=True)
+class Machine:
+    card: Card | None  # None where cases run on the CPU
+    unusable_driver: str | None = None  # the vendor of a driver whose GPU torch does not see
+    fault: str | None = None  # the error that a GPU gave when it was asked what it is
+
+    @property
+    def device(self) -> torch.device:
+        return torch.device("cuda" if self.card else "cpu")
+
+    @property
+    def card_name(self) -> str:
+        return self.card.target.description if self.card else "cpu"
+
+    def fit(self, target: Target) -> Target:
+        """The target's parameters, as far as this machine can honour them."""
+        if self.card is None:
+            return target
+        own = self.card.target
+        if own.arch == target.arch:
+            return own
+        shared = min(own.shared_memory_bytes, target.shared_memory_bytes)
+        # NVIDIA's compiler emulates FP4 matrix units; for AMD, Triton 3.6 does not.
+        fp4_dot = "unpacked" if own.is_amd and own.fp4_dot == "unpacked" else target.fp4_dot
+        return msgspec.structs.replace(
+            target,
+            shared_memory_bytes=shared,
+            fp8=own.fp8,
+            fp4_dot=fp4_dot,
+        )
+
+    def probe(self) -> str | None:
+        """Why the card cannot do even the simplest work."""
+        try:
+            if self.card and (total := int(torch.ones(64, device=self.device).sum())) != 64:
+                return f"it sums 64 ones to {total}"
+        except RuntimeError as problem:
+            return _first_line(problem)
+        return self.fault
+
+    def is_broken(self) -> bool:
+        """After a fault on the device, every later call in this process fails too."""
+        try:
+            if self.card:
+                torch.cuda.synchronize()
+        except RuntimeError:
+            return True
+        return False
+
+    def stack(self, backend: Backend, seed: int, search_seed: int | None) -> Stack:
+        device = None
+        if self.card:
+            own = self.card.target
+            runtime = torch.version.hip or torch.version.cuda
+            device = Device(
+                name=own.description,
+                arch=own.arch,
+                compute_units=own.compute_units,
+                memory_bytes=self.card.memory_bytes,
+                driver=driver_version(self.card),
+                runtime=f"{'ROCm' if own.is_amd else 'CUDA'} {runtime}",
+                id=self.card.id,
+                pci=self.card.pci,
+            )
+        return Stack(
+            device=device,
+            torch=str(torch.__version__),
+            triton=importlib.import_module("triton").__version__ if has_triton() else None,
+            python=platform.python_version(),
+            backend=backend.name,
+            backend_version=backend.version,
+            backend_digest=backend_digest(backend.implementation),
+            switches={name: switch_value(name, os.environ.get(name)) for name in backend.switches},
+            seed=seed,
+            search_seed=search_seed,
+            hypothesis=hypothesis.__version__,
+        )
+
+
+def _first_line(problem: Exception) -> str:
+    return str(problem).strip().partition("\n")[0] or type(problem).__name__
+
+
+def cores() -> int:
+    if hasattr(os, "sched_getaffinity"):
+        return len(os.sched_getaffinity(0))
+    return os.cpu_count() or 1
+
+
+def has_triton() -> bool:
+    return importlib.util.find_spec("triton") is not None
+
+
+@functools.cache
+def this_machine() -> Machine:
+    """With no GPU this turns the interpreter on, so call it before a backend is imported."""
+    # With a thread on every core, one busy core slows each small operation a hundredfold.
+    torch.set_num_threads(max(1, min(cores() // 2, _MOST_THREADS, torch.get_num_threads())))
+    on_purpose = os.environ.get("TRITON_INTERPRET", "").lower() in ("1", "true", "on", "yes", "y")
+    fault = None
+    try:
+        if on_purpose:
+            os.environ["TRITON_INTERPRET"] = "1"
+        elif card := detect_card():
+            return Machine(card)
+    except RuntimeError as problem:
+        fault = _first_line(problem)
+    if has_triton():
+        interpreter.install()
+    return Machine(None, None if on_purpose else installed_driver(), fault)

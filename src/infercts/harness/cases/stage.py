@@ -1,0 +1,185 @@
+"""One attempt at a case: its tensors placed, and its step run, under given serving conditions."""
+
+import itertools
+import warnings
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor
+
+from infercts.harness.cases.checks import Mismatch, first_true
+from infercts.harness.cases.memory import Buffer, Guarded, Layout, nan_byte
+from infercts.protocol import Condition
+
+if TYPE_CHECKING:
+    from infercts.protocol import Allocator
+
+# What a case runs under unless it says otherwise. Engines seldom have odd strides, and reuse
+# doubles the interpreter's work, so those two have cases of their own.
+SERVING = frozenset(Condition) - {Condition.ODD_STRIDES, Condition.REUSE}
+ODD_TURNS = 3  # with odd strides, each inner dimension of a tensor is outermost once
+_HARMLESS_BYTE = 0x01  # next to 0 as a float, but a stray store of 0 still shows
+_LARGE_FINITE_BYTE = 0x42  # 48.6 as fp32: a stale maximum that wins, where NaN might be ignored
+
+
+class Stage:
+    def __init__(
+        self, conditions: frozenset[Condition], device: torch.device, seed: int, turn: int = 0
+    ) -> None:
+        self.conditions, self.device, self._turn = conditions, device, turn
+        self._dirt = (0xFF, _LARGE_FINITE_BYTE)[seed % 2] if Condition.DIRTY_SCRATCH in self else 0
+        self._buffers: dict[str, Buffer] = {}
+        self._writable: set[str] = set()
+        self._workspaces: dict[tuple[Any, ...], tuple[Guarded, Tensor]] = {}
+
+    def __contains__(self, condition: Condition) -> bool:
+        return condition in self.conditions
+
+    def blank(self, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
+        """Host memory that no kernel may use: NaN or -1 under poison, else zeros."""
+        size = torch.Size(shape).numel() * dtype.itemsize
+        fill = nan_byte(dtype) if Condition.POISON in self else 0
+        return torch.full((size,), fill, dtype=torch.uint8).view(dtype).view(*shape)
+
+    def place(self, name: str, values: Tensor, layout: Layout, writable: bool = False) -> Tensor:
+        around = nan_byte(values.dtype) if Condition.POISON in self else _HARMLESS_BYTE
+        self._buffers[name] = Buffer(values, layout, self.device, around)
+        if writable:
+            self._writable.add(name)
+        return self._buffers[name].tensor
+
+    def input(
+        self,
+        name: str,
+        values: Tensor,
+        far: bool = False,
+        writable: bool = False,
+        contiguous: bool = False,
+    ) -> Tensor:
+        strided = Condition.STRIDED_IO in self and not contiguous
+        far = far and strided and Condition.HUGE_OFFSETS in self
+        # Rows of one shape get other strides in each tensor, so that none can stand for another's.
+        alike = sum(x.tensor.shape[1:] == values.shape[1:] for x in self._buffers.values())
+        layout = Layout(padded=strided, gap_scale=1 + alike, far=far)
+        return self.place(name, values, self.odd_form(layout, values), writable)
+
+    def odd_form(self, layout: Layout, values: Tensor) -> Layout:
+        """The layout as it is; or under odd strides, with this turn's dimension outermost."""
+        if Condition.ODD_STRIDES not in self:
+            return layout
+        holds_indices = values.dtype in (torch.int32, torch.int64)
+        stays = holds_indices or layout.first_row
+        outermost = 0 if stays else (self._turn + 1) % values.dim()
+        # The host's address space is free, so there every tensor is huge but a vector of indices.
+        is_free = self.device.type == "cpu" and Condition.HUGE_OFFSETS in self
+        spreads = is_free and not layout.first_row and values.dim() > holds_indices
+        return replace(layout, odd=True, outermost=outermost, far=layout.far or spreads)
+
+    def output(
+        self,
+        name: str,
+        shape: Sequence[int],
+        dtype: torch.dtype,
+        far: bool = False,
+        contiguous: bool = False,
+    ) -> Tensor:
+        return self.input(name, self.blank(shape, dtype), far, True, contiguous)
+
+    def read(self, name: str) -> Tensor:
+        return self._buffers[name].read()
+
+    def workspace(self) -> "Allocator":
+        """For one round of planning. Each round gets the same memory, as the last one left it."""
+        ordinals = itertools.count()
+
+        def allocate(shape: Sequence[int], dtype: torch.dtype) -> Tensor:
+            key = next(ordinals), tuple(shape), dtype
+            if key not in self._workspaces:
+                like = torch.empty(tuple(shape), dtype=dtype, device="meta")
+                size = like.numel() * dtype.itemsize
+                memory = Guarded(size, self.device, _HARMLESS_BYTE)
+                memory.view(torch.uint8, [size], [1]).fill_(self._dirt)
+                tensor = memory.view_from_zero(dtype, like.shape, like.stride())
+                self._workspaces[key] = memory, tensor
+            return self._workspaces[key][1]
+
+        return allocate
+
+    def run(
+        self,
+        launch: Callable[[Any], Any],
+        check: Callable[[Any], float | None],
+        *,
+        plan: Callable[[], Any] = lambda: None,
+        earlier: Mapping[str, Tensor],
+    ) -> float | None:
+        """Plan, launch and check; then, on silicon, the same through a captured graph.
+
+        `check` gets what `launch` returned, and gives the share of its bound that was used.
+        `earlier` holds another valid step's contents for some tensors; the rest are zeroed for it.
+        """
+        if Condition.REUSE in self:
+            self._load(earlier)
+            launch(plan())
+            self._restore()
+        returned = launch(plan())
+        self._verify()
+        share = check(returned)
+        if Condition.GRAPH not in self:
+            return share
+
+        self._load(earlier)
+        step = plan()
+        # A wait for the device inside a capture spoils the process, so look for one first.
+        with _host_waits_forbidden():
+            launch(step)
+        step, graph = plan(), torch.cuda.CUDAGraph()  # a used step may hold what it has built
+        with warnings.catch_warnings(), torch.cuda.graph(graph):
+            warnings.filterwarnings("ignore", "The CUDA Graph is empty")  # a step with no tokens
+            returned = launch(step)
+        self._restore()
+        plan()
+        graph.replay()
+        self._verify()
+        replayed_share = check(returned)
+        return None if share is None or replayed_share is None else max(share, replayed_share)
+
+    def _load(self, contents: Mapping[str, Tensor]) -> None:
+        for name, buffer in self._buffers.items():
+            buffer.overwrite(contents.get(name))
+
+    def _restore(self) -> None:
+        for buffer in self._buffers.values():
+            buffer.restore()
+
+    def _verify(self) -> None:
+        for name, buffer in self._buffers.items():
+            changed, stray_bytes = buffer.changes()
+            if stray_bytes and Condition.GUARDS in self:
+                raise Mismatch(f"{stray_bytes} bytes around {name}'s elements were overwritten")
+            if changed is None or name in self._writable or Condition.CONST_INPUTS not in self:
+                continue
+            first = first_true(changed)
+            raise Mismatch(
+                f"the input {name} was changed in {int(changed.sum())} elements. The first, "
+                f"{name}{list(first)}, is now {buffer.read()[first].item()}"
+            )
+        for (_, shape, _), (memory, _) in self._workspaces.items():
+            if Condition.GUARDS in self and (stray_bytes := memory.changed_guard_bytes()):
+                raise Mismatch(
+                    f"{stray_bytes} bytes around the workspace {list(shape)} were overwritten"
+                )
+
+
+@contextmanager
+def _host_waits_forbidden() -> Iterator[None]:
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Synchronization debug mode")
+        torch.cuda.set_sync_debug_mode("error")
+    try:
+        yield
+    finally:
+        torch.cuda.set_sync_debug_mode("default")

@@ -1,0 +1,1 @@
+"""The pytest session: its options, its selection and its record."""

@@ -1,0 +1,55 @@
+"""The plugin's options and markers."""
+
+from pathlib import Path
+
+import pytest
+
+from infercts.backends import DEFAULT_BACKEND
+from infercts.harness.cases.watchdog import BUILD_TIMEOUT, CASE_TIMEOUT
+
+MARKERS = {
+    "attention": "paged attention",
+    "sconv": "short convolution",
+    "indexer": "the MXFP4 sparse indexer",
+    "memory": "llama.cpp's memory use",
+    "platform": "what kernels take for granted about a card",
+    "silicon": "needs a GPU",
+    "compile": "builds kernels for a target without running them",
+    "perf": "measures speed",
+    "selftest": "tests the suite itself; on no must-pass list",
+    "recorded": "replays a real measurement",
+    "advisory": "on no must-pass list, since not every machine can run it",
+    "unpinned": "must pass, but depends on a file or a card that not every user has",
+}
+
+
+def add_options(parser: pytest.Parser) -> None:
+    add = parser.getgroup("infercts").addoption
+
+    def repeatable(name: str, metavar: str, meaning: str, kind: type = str) -> None:
+        add(name, action="append", default=[], type=kind, metavar=metavar, help=meaning)
+
+    def seconds(name: str, meaning: str) -> None:
+        add(name, type=float, metavar="SECONDS", help=meaning)
+
+    add("--backend", default=DEFAULT_BACKEND, help="a backend's name, or module[:attribute]")
+    add("--seed", type=int, default=0, help="seeds every case's inputs (default: 0)")
+    add("--require-device", action="store_true", help="exit 10 unless the target's card is here")
+    add("--waivers", type=Path, metavar="FILE", help="known failures to excuse")
+    repeatable("--without", "CONDITION", "turn a serving condition off; such a run cannot qualify")
+    repeatable("--case", "ID", "run only this case")
+    add("--example", metavar="JSON", help="give a property only this input, as a failure printed")
+    repeatable("--regressions", "PATH", "replay this saved failure too, or all in a folder", Path)
+    repeatable("--allocator-logs", "DIR", "make a case of each llama.cpp fixture or log here", Path)
+    repeatable("--model", "PATH", "add cases at the shapes of this config.json or GGUF", Path)
+    add("--tp", type=int, metavar="N", help="cards that share the model (default: 1)")
+    add("--kv-dtype", metavar="TYPE", help="of its cache: auto, bfloat16, float16 or fp8")
+    add("--max-len", metavar="TOKENS", help="its longest context (default: the model's own)")
+    seconds(CASE_TIMEOUT, "a case that takes longer has hung (default: 300; on the CPU, 1800)")
+    seconds(BUILD_TIMEOUT, "the same for a build or a first call (default: 5 times that)")
+    seconds("--time-budget", "how long each property explores (default: 60 in the nightly profile)")
+    add("--baseline", type=Path, metavar="DIR", help="hold `perf` cases to this earlier result")
+    add("--only-measure", action="store_true", help="private to `infercts bench`")
+    add("--pin-must-pass", action="store_true", help="rewrite the pinned must-pass lists")
+    add("--qualify", metavar="TARGET", help="private to `infercts qualify`")
+    add("--result-dir", type=Path, help="private to `infercts qualify`")

@@ -1,0 +1,1 @@
+"""Worker processes, and the cards and hosts that they run on."""

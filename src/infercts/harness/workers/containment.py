@@ -1,0 +1,109 @@
+"""Keeps the harm that one case does from the next. These hooks run wherever cases run."""
+
+import os
+from collections.abc import Generator, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import msgspec
+import pytest
+import torch
+
+from infercts.harness.cases.machine import has_triton
+from infercts.harness.cases.rig import CaseFailure
+from infercts.harness.cases.watchdog import BUILD_TIMEOUT, CASE_TIMEOUT
+from infercts.harness.session.run import MUST_PASS, Run, orders_of
+from infercts.harness.workers.turns import Turns
+
+_LEFT_BROKEN = "The case left the device in an error state."
+
+
+class Containment:
+    def __init__(self, run: Run) -> None:
+        self._run, self._watchdog = run, run.watchdog
+        self._orders = orders_of(run.config)
+        # For this run alone, since a self-test starts runs of its own while it has its turn.
+        card, run_id = self._orders.get("card"), os.environ.get("PYTEST_XDIST_TESTRUNUID")
+        self._turns = Turns(f"{run_id} {card}") if card else None
+
+    @pytest.hookimpl(tryfirst=True)
+    def pytest_sessionstart(self) -> None:
+        run, orders = self._run, self._orders
+        if not orders and (run.config.option.usepdb or run.config.option.trace):
+            return
+        self._watchdog.start(orders.get("channel"), orders.get("last_words"))
+        if has_triton():
+            self._watchdog.see_triton_builds()
+        if not orders:
+            return
+        self._watchdog.tell(limits=self._watchdog.limits)
+        self._watchdog.built.update(orders["hung_at_first"])
+        fault = run.machine.probe()
+        if orders["had_card"] and not run.machine.card:
+            fault = fault or "torch no longer sees it"
+        if fault:
+            self._leave(fault=f"the card does not work: {fault}")
+        if obstacle := run.obstacle():
+            self._leave(fault=obstacle)
+        self._watchdog.tell(stack=msgspec.to_builtins(run.stack()))
+
+    def _leave(self, **news: Any) -> None:
+        self._watchdog.tell(**news)
+        os._exit(1)  # an orderly exit would wait for the device
+
+    @pytest.hookimpl(tryfirst=True)
+    def pytest_collection_finish(self) -> None:
+        self._watchdog.tell(must_pass=self._run.config.stash.get(MUST_PASS, None), limit=None)
+
+    @contextmanager
+    def _turn_of(self, item: pytest.Item) -> Iterator[None]:
+        """The case has not begun, so its clock stands still and no death is blamed on it."""
+        markers = {marker.name for marker in item.iter_markers()}
+        if not self._turns or ("compile" in markers and not markers & {"silicon", "perf"}):
+            yield
+            return
+        # A worker that is stuck in a driver cannot be killed, and never gives its turn back.
+        longest = self._watchdog.limits[BUILD_TIMEOUT] + (self._run.time_budget or 0)
+        self._watchdog.watch(BUILD_TIMEOUT, longest * (self._orders["neighbours"] + 1))
+        with self._turns.taking(alone="perf" in markers):
+            yield
+
+    @pytest.hookimpl(wrapper=True, tryfirst=True)
+    def pytest_runtest_protocol(self, item: pytest.Item) -> Generator[None, object, object]:
+        with self._turn_of(item):
+            return (yield from self._watched(item))
+
+    def _watched(self, item: pytest.Item) -> Generator[None, object, object]:
+        self._watchdog.tell(case=item.nodeid, operation=None, example=None, worked=True)
+        builds = item.get_closest_marker("compile") or item.get_closest_marker("selftest")
+        self._watchdog.watch(BUILD_TIMEOUT if builds else CASE_TIMEOUT)
+        try:
+            done = yield
+            if not (broken := self._run.machine.is_broken()) and self._run.machine.card:
+                torch.cuda.empty_cache()  # or an idle worker would keep the others' memory
+        finally:
+            self._watchdog.watch(None)
+        if broken and self._orders:
+            self._leave(retired=True)
+        if broken:
+            item.session.shouldstop = (
+                f"{item.nodeid} left the device in an error state; with -n 1 the rest would run"
+            )
+        self._watchdog.tell(case=None)
+        return done
+
+    @pytest.hookimpl(wrapper=True)
+    def pytest_runtest_call(self) -> Generator[None]:
+        """A GPU reports a fault late, so without this wait the next case would get the blame."""
+        try:
+            yield
+        except (pytest.skip.Exception, pytest.xfail.Exception):
+            if not self._run.machine.is_broken():
+                raise
+            raise CaseFailure(_LEFT_BROKEN) from None
+        if self._run.machine.is_broken():
+            raise CaseFailure(_LEFT_BROKEN)
+
+    @pytest.hookimpl(trylast=True)
+    def pytest_exception_interact(self) -> None:
+        self._watchdog.watch_afresh()  # pytest has just cancelled faulthandler's timer

@@ -1,0 +1,120 @@
+"""The oracles against torch's own operators and sums done by hand; the inputs against a digest."""
+
+import hashlib
+import math
+import random
+
+import pytest
+import torch
+from torch.nn.functional import conv1d, scaled_dot_product_attention, silu
+
+from infercts import Scope
+from infercts.harness.cases.checks import Mismatch, assert_within
+from reference import mxfp4
+from reference.attention import attention
+from reference.sconv import convolution, sequence_metadata
+from reference.selection import misselection
+from suite.attention.case import draw_case
+from suite.attention.problem import Problem
+from suite.batching import int32
+from suite.drawing import Draws
+from suite.indexer import case as indexer_case
+from suite.indexer import problem as indexer_problem
+from suite.indexer import writers
+
+pytestmark = pytest.mark.selftest
+
+
+def test_attention_equals_torchs():
+    draws = Draws(0)
+    q, k, v = draws.normal(3, 6, 32), draws.normal(9, 2, 32), draws.normal(9, 2, 40)
+    band = torch.ones(9, 9, dtype=torch.bool).tril().triu(-3)[-3:]
+    by_head = (x.transpose(0, 1) for x in (q, k, v))
+    want = scaled_dot_product_attention(*by_head, band, scale=0.3, enable_gqa=True)
+    got, _ = attention(q, k, v, torch.bfloat16, 0.3, window=4)
+    torch.testing.assert_close(got, want.transpose(0, 1), rtol=1e-12, atol=1e-12)
+
+
+def test_sink_is_neither_scaled_nor_capped():
+    one = torch.ones(1, 1, 1, dtype=torch.float64)
+    got, _ = attention(8 * one, one, one, torch.float16, 0.5, softcap=2.0, sinks=3 * one[0, 0])
+    weight = math.exp(2 * math.tanh(8 * 0.5 / 2))
+    assert got.item() == pytest.approx(weight / (weight + math.exp(3)), rel=1e-12)
+
+
+def test_convolution_equals_torchs():
+    x, weight = Draws(0).normal(9, 5), Draws(1).normal(5, 4)
+    linear = conv1d(x.T, weight[:, None], padding=3, groups=5)[:, :9].T
+    got, _ = convolution(x, weight, torch.bfloat16, silu=True, residual=True)
+    torch.testing.assert_close(got, silu(linear) + x, rtol=1e-12, atol=1e-12)
+
+
+def test_metadata_passes_over_empty_requests():
+    seq_idx, query_start = sequence_metadata(int32([0, 0, 2, 2, 3, 3]), 4)
+    assert (seq_idx.tolist(), query_start.tolist()) == ([1, 1, 3, 0], [0, 0, 2, 0])
+
+
+def test_fp4_ties_go_to_even_and_the_scale_rounds_up():
+    x = torch.zeros(2, 32, dtype=torch.float64)
+    x[0, :8], x[1, 0] = torch.tensor([6, 0.25, 0.75, -1.25, 1.75, 2.5, 3.5, 5]), 6.5
+    values, scales = mxfp4.quantize(x)
+    assert scales.tolist() == [[127], [128]]
+    assert values[0, :4].tolist() == [0x07, 0xA2, 0x44, 0x66]
+    assert mxfp4.dequantize(values, scales)[:, :4].tolist() == [[6, 0, 1, -1], [6, 0, 0, 0]]
+
+
+@pytest.mark.parametrize(("heads", "n"), [(32, 32), (16, 16)])
+def test_preshuffled_bytes_lie_where_the_manual_says(heads, n):
+    values, scales = torch.arange(64 * 64).view(1, 64, 64), -torch.arange(64 * 4).view(1, 64, 4)
+    page, lanes = mxfp4.preshuffled_pages(values, scales, heads).flatten(), 64 // n
+    e, b, s, run = torch.arange(64)[:, None], torch.arange(64), torch.arange(4), 4 // lanes
+    assert torch.equal(page[e // n * 64 * n + b // 16 * 16 * n + e % n * 16 + b % 16], values[0])
+    at = 64 * 64 + e // n * 4 * n + s % lanes * n * run + e % n * run + s // lanes
+    assert torch.equal(page[at], scales[0])
+
+
+@pytest.mark.parametrize(
+    ("picked", "wrong"),
+    [
+        ([0, 2, 3], None),
+        ([4, 0, 2], None),
+        ([0, 3, 4], "2 is left out"),
+        ([0, 2, 2], "selected twice"),
+        ([0, 2, 5], "cannot select"),
+        ([0, 2, -1], "3 indices are due"),
+    ],
+)
+def test_any_tie_break_passes_and_nothing_else(picked, wrong):
+    scores = torch.tensor([[9, 0, 1 + 2**-23, 1, 1, 99]])
+    found = misselection(scores, torch.arange(6)[None] < 5, int32([picked]))
+    assert found is None if wrong is None else wrong in found[1]
+
+
+@pytest.mark.parametrize("wrong", [torch.nan, torch.inf, 1.11])
+def test_no_wrong_value_is_within_a_bound(wrong):
+    want, bound = torch.ones(2).double(), torch.tensor([0, 0.1]).double()
+    assert assert_within("x", torch.tensor([1, 1.05]), want, bound) == pytest.approx(0.5)
+    with pytest.raises(Mismatch, match=r"x\[1\]"):
+        assert_within("x", torch.tensor([1, wrong]), want, bound)
+
+
+def test_inputs_are_the_same_on_every_machine():
+    """A deliberate change to a generator changes this digest; nothing else may."""
+    digest = hashlib.sha256()
+    for seed in range(10):
+        problem = Problem(draw_case(random.Random(seed).choice, Scope()), seed, "e4m3fn")
+        for tensor in *problem.q, *problem.k, *problem.v:
+            digest.update(tensor.view(torch.uint8).numpy().tobytes())
+    assert digest.hexdigest()[:16] == "89c8e2fcc3f1b960"
+
+
+def test_indexer_inputs_are_the_same_on_every_machine():
+    digest = hashlib.sha256()
+    for seed in range(6):
+        choose = random.Random(seed).choice
+        case = indexer_case.draw_case(choose, Scope(), selects=False)
+        (layer,) = indexer_problem.Problem(case, seed).layers
+        keys = writers.Vectors(writers.draw_writer_case(choose, Scope()), seed, are_keys=True)
+        for tensor in *layer.queries[0], *layer.keys[0], keys.x, keys.values:
+            digest.update(tensor.view(torch.uint8).numpy().tobytes())
+    assert digest.hexdigest()[:16] == "c9c5d1d25f90c3e1"

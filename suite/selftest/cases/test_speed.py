@@ -1,0 +1,220 @@
+"""Workloads check their results, and a slowdown fails while an unchanged kernel passes."""
+
+import dataclasses
+import json
+from types import SimpleNamespace
+
+import msgspec
+import pytest
+import torch
+
+from infercts.cli import bench
+from infercts.errors import InputError
+from infercts.harness.cases.machine import Machine
+from infercts.harness.cases.rig import CaseFailure
+from infercts.models.shapes import Attention as Layer
+from infercts.models.shapes import Convolution as Stream
+from infercts.models.shapes import Indexer, Shapes
+from infercts.results import speed_table
+from infercts.results.speed import read_records
+from infercts.targets import target_named
+from infercts.targets.detect import Card
+from suite.attention.case import AttentionCase
+from suite.naming import named
+from suite.perf import limits
+from suite.perf import test_speed as perf
+from suite.perf.attention import Attention
+from suite.perf.sconv import Convolution, Metadata
+from suite.perf.scoring import Logits, Topk
+from suite.perf.shapes import WORKLOADS, of_model
+from suite.perf.timing import time_launches
+from suite.perf.writers import KStore, QQuantize
+from suite.selftest.results import made_up
+
+pytestmark = pytest.mark.selftest
+
+_MIXED = AttentionCase(requests=((1, 70), (5, 33)), heads=(4, 2))
+each_kind = named(
+    "workload",
+    {
+        "attention": Attention(case=_MIXED),
+        "attention-features": Attention(
+            case=_MIXED.but(fp8=True, window=9, sinks=True, softcap=3.0)
+        ),
+        "logits": Logits(requests=2, new=2, context=130),
+        "layer": Logits(requests=1, new=9, context=130, k=8),
+        "topk": Topk(rows=4, width=300, k=8),
+        "k-store": KStore(tokens=256),
+        "q-quantize": QQuantize(tokens=32),
+        "sconv": Convolution(requests=2, new=3, heads=2, width=32),
+        "metadata": Metadata(lengths=(1, 3)),
+    },
+)
+
+
+@each_kind
+def test_right_backend_passes_and_an_idle_one_fails(rig_with, workload):
+    rig = rig_with("torch")
+    perf.test_result(rig, workload)
+    rig.backend = SimpleNamespace(**{workload.operation: lambda *_: None})
+    with pytest.raises(CaseFailure, match=r"not finite|differ|are due|out of bounds"):
+        perf.test_result(rig, workload)
+
+
+def test_work_counts_only_keys_that_are_seen():
+    case = AttentionCase(requests=((2, 100),), heads=(4, 2), head_size=(192, 128), window=10)
+    assert Attention(case=case).work == (11 * 2 * 320 * 2, 20 * 4 * 320 * 2)
+
+
+def test_model_gets_workloads_of_its_own():
+    model = Shapes(
+        max_len=8192,
+        attention=(Layer(heads=(8, 2), head_size=(64, 64)),),
+        convolutions=(Stream(heads=2, width=64, taps=3),),
+        indexer=Indexer(heads=32, head_size=128, k=512, ratios=(2,)),
+    )
+    found = dict(of_model(model))
+    assert list(found) == [
+        *("attention-full-1x8192", "attention-full-32x4096"),
+        *("sconv-2x64-64x1", "sconv-2x64-1x8192", "layer-ratio2-4x4096"),
+    ]
+    assert found["attention-full-1x8192"].work[0] == 8192 * 2 * 128 * 2
+
+
+@pytest.mark.parametrize(
+    ("took", "noise", "share", "objection"),
+    [
+        (105, 0, 0.5, None),
+        (109, 4, None, None),
+        (109, 1, None, "9% slower than its record"),
+        (115, 50, None, "15% slower than its record"),
+        (100, 0, 0.7, "60% of the floor, and 70% is due"),
+    ],
+)
+def test_limits(took, noise, share, objection):
+    figures = {"microseconds": took, "noise_microseconds": noise, "floor_microseconds": 60}
+    found = limits.objection(figures, {"microseconds": 100}, share)
+    assert objection in found if objection else found is None
+
+
+@pytest.mark.parametrize(("took", "fails"), [(1.04, False), (1.7, True)])
+def test_time_of_under_two_launches_is_held_to_no_record(took, fails):
+    figures = {"microseconds": took, "noise_microseconds": 0, "floor_microseconds": 0.82}
+    figures["launch_microseconds"] = 0.82
+    assert bool(limits.objection(figures, {"microseconds": 0.7}, None)) == fails
+
+
+def test_shares_are_stated_only_where_a_card_was_measured():
+    assert all(limits.least_share("sm90", name) for name in WORKLOADS)
+    assert limits.least_share("cdna4", "attention-1x128K") is None
+
+
+def timed(microseconds):
+    figures = {"microseconds": microseconds, "noise_microseconds": 1, "floor_microseconds": 30}
+    return made_up.case(id="a.py::test_speed[one]", figures=figures | {"in_a_graph": 1})
+
+
+def test_baseline_serves_its_own_backend_and_card(tmp_path):
+    result = made_up.result(timed(40), made_up.case())
+    (tmp_path / "result.json").write_bytes(msgspec.json.encode(result))
+    (records,) = read_records(tmp_path, tmp_path, result.stack.backend).values()
+    assert {case: x["microseconds"] for case, x in records.items()} == {result.cases[0].id: 40}
+    with pytest.raises(InputError, match="no time of the backend other"):
+        read_records(tmp_path, tmp_path, "other")
+
+
+@pytest.mark.parametrize(("named", "is_held"), [((), True), (("sm90",), True), (("cdna4",), False)])
+def test_record_does_not_bind_a_rehearsal_on_its_card(rig_with, named, is_held):
+    machine, record = Machine(Card(target_named("sm90"), 2**36)), {"microseconds": 40}
+    run = dataclasses.replace(
+        rig_with("torch").run,
+        machine=machine,
+        named=named,
+        speed_records={machine.card_name: {"case": record}},
+        timed_cases={"case"},
+    )
+    assert run.is_held_to_record("case") == is_held
+    assert run.speed_record("case") == (record if is_held else None)
+
+
+def test_backends_stand_side_by_side():
+    wrong = made_up.case("failed", "a.py::test_speed[one]", reason="off by one")
+    results = [made_up.result(case) for case in (timed(40), timed(60), wrong)]
+    lines = speed_table.as_lines(results)
+    assert " ".join(lines[2].split()) == "one 30.0 40.0 ± 1.0 ( 75%) 60.0 ± 1.0 ( 50%) WRONG"
+    assert lines[-1] == "off by one"
+    assert speed_table.as_record(results)["runs"][1]["workloads"][0]["microseconds"] == 60
+
+
+def test_workload_that_had_no_room_is_named():
+    skipped = made_up.case("skipped", "a.py::test_speed[large]", reason="no room")
+    result = made_up.result(timed(40), skipped)
+    assert speed_table.left_undone(result) == ["large did not run: no room"]
+    assert speed_table.as_lines([result])[-1].endswith("large did not run: no room")
+
+
+def test_mistyped_option_leaves_the_baseline_in_place(tmp_path):
+    (tmp_path / "result.json").write_text("earlier")
+    with pytest.raises(InputError, match="--no-such-option"):
+        bench._run("torch", ["--no-such-option"], tmp_path)
+    assert [path.read_text() for path in tmp_path.iterdir()] == ["earlier"]
+
+
+def test_bench_times_nothing_without_a_gpu(shell):
+    finished = shell("infercts", "bench", "--json")
+    said, _, printed = finished.stdout.partition("\n")
+    assert (finished.returncode, json.loads(printed)["runs"]) == (10, [])
+    assert "no GPU" in said
+
+
+@pytest.mark.silicon
+@pytest.mark.perf
+def test_unchanged_kernel_passes_ten_times_and_a_slower_one_fails(request, rig_with):
+    rig, name = rig_with("builtin"), "attention-8x8K"
+
+    def run():
+        perf.test_speed(request, rig, name, WORKLOADS[name])
+
+    run()
+    record = dict(rig.figures)
+    records = {rig.run.machine.card_name: {request.node.nodeid: record}}
+    rig.run = dataclasses.replace(
+        rig.run, speed_records=records, timed_cases={request.node.nodeid}, named=()
+    )
+    for _ in range(10):
+        run()
+
+    real, cycles = rig.backend, 10**5
+    pause = time_launches([lambda: torch.cuda._sleep(cycles)] * 8).microseconds
+    cycles = int(cycles * 0.15 * record["microseconds"] / pause)
+
+    def slower(*arguments):
+        real.paged_attention(*arguments)
+        torch.cuda._sleep(cycles)
+
+    rig.backend = SimpleNamespace(paged_attention=slower, plan_attention=real.plan_attention)
+    with pytest.raises(CaseFailure, match=r"slower than its record|of the floor") as failure:
+        run()
+    print(failure.value)
+
+
+def heat():
+    square = torch.randn(8192, 8192, dtype=torch.bfloat16, device="cuda")
+    for _ in range(40):
+        square @ square.T
+
+
+def leave_memory_cached():
+    torch.empty(6 * 2**30, dtype=torch.uint8, device="cuda")
+
+
+@pytest.mark.silicon
+@pytest.mark.perf
+@pytest.mark.parametrize("disturb", [heat, leave_memory_cached])
+@pytest.mark.parametrize("name", ["topk-512-of-128x4K", "attention-8x8K"])
+def test_time_does_not_depend_on_the_work_before_it(rig_with, name, disturb):
+    workload = WORKLOADS[name]
+    launches = perf.warm_launches(perf.checked_bench(rig_with("builtin"), workload), workload)
+    at_rest = time_launches(launches).microseconds
+    disturb()
+    assert time_launches(launches).microseconds == pytest.approx(at_rest, rel=0.03)
