@@ -17,6 +17,8 @@ MARKERS = {
     "compile": "builds kernels for a target without running them",
     "perf": "measures speed",
     "selftest": "tests the suite itself; on no must-pass list",
+    "smoke": "the quick tier, which reaches every operation, feature and condition",
+    "slow": "left out of the usual test command, and run in CI",
     "recorded": "replays a real measurement",
     "advisory": "on no must-pass list, since not every machine can run it",
     "unpinned": "must pass, but depends on a file or a card that not every user has",
