@@ -5,8 +5,8 @@ import random
 import torch
 from msgspec import Struct, structs
 
-from infercts.harness.cases.stage import SERVING
 from infercts.protocol import Condition
+from infercts.protocol.conditions import DEFAULT_CONDITIONS
 
 DTYPES = ("bfloat16", "float16")
 # Turned off together: a contiguous pool reaches huge offsets only by being huge, which is slow.
@@ -52,7 +52,7 @@ class ServingCase(Struct, frozen=True, kw_only=True, repr_omit_defaults=True, om
 
     @property
     def conditions(self):
-        return SERVING.difference(self.off).union(self.also)
+        return DEFAULT_CONDITIONS.difference(self.off).union(self.also)
 
     def but(self, **changes):
         return structs.replace(self, **changes)

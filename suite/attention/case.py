@@ -2,7 +2,8 @@
 
 from typing import Literal
 
-from suite.drawing import DTYPES, ServingCase, draw_serving, inside, outside
+from infercts.protocol import Needs
+from suite.drawing import DTYPES, ServingCase, draw_serving, inside
 
 LONGEST_VERIFY = 16  # a longer query is a prefill
 _MOST_INTERPRETED_KEYS = 10_000
@@ -71,8 +72,16 @@ class AttentionCase(ServingCase, frozen=True, kw_only=True):
             "empty-requests": any(not new for new, _ in self.requests),
         }
         features = [name for name, used in uses.items() if used] + [c.value for c in self.also]
-        sizes = {"head_sizes": self.head_size, "page_sizes": self.page_size}
-        return outside(scope, features, dtypes=self.dtype, **sizes)
+        sizes = {
+            "heads": self.heads[0],
+            "kv_heads": self.heads[1],
+            "group": self.heads[0] // self.heads[1],
+            "requests": len(self.requests),
+            "query_len": self.longest_query,
+            "seq_len": self.forgotten + max((keys for _, keys in self.requests), default=0),
+        }
+        needs = Needs(features, self.dtype, self.head_size, self.page_size, sizes=sizes)
+        return scope.leaves_out(needs)
 
 
 def _head_sizes(scope):

@@ -4,7 +4,6 @@ from collections import Counter
 
 from msgspec.structs import replace
 
-from infercts.protocol import Scope
 from infercts.results.must_pass import PIN_COMMAND
 from infercts.results.records import Case, Claim, Evidence, Outcome, Result, Verdict, WaiverStatus
 from infercts.results.waivers import waived
@@ -80,6 +79,6 @@ def _judge(result: Result, claim: Claim, cases: list[Case]) -> tuple[Verdict, li
         gaps.append("only part of the suite was collected")
     if gaps:
         return Verdict.INCOMPLETE, gaps
-    if count[Outcome.OUT_OF_SCOPE] or any(scope != Scope() for scope in result.scopes.values()):
+    if count[Outcome.OUT_OF_SCOPE] or any(scope.narrows() for scope in result.scopes.values()):
         return Verdict.PARTIAL, ["for the backend's scope only", *counted(Outcome.OUT_OF_SCOPE)]
     return Verdict.CONFORMANT, []

@@ -21,6 +21,8 @@ from suite.drawing import Draws
 from suite.indexer import case as indexer_case
 from suite.indexer import problem as indexer_problem
 from suite.indexer import writers
+from suite.sconv import case as sconv_case
+from suite.sconv import step as sconv_step
 
 pytestmark = pytest.mark.selftest
 
@@ -118,3 +120,14 @@ def test_indexer_inputs_are_the_same_on_every_machine():
         for tensor in *layer.queries[0], *layer.keys[0], keys.x, keys.values:
             digest.update(tensor.view(torch.uint8).numpy().tobytes())
     assert digest.hexdigest()[:16] == "c9c5d1d25f90c3e1"
+
+
+def test_convolution_inputs_are_the_same_on_every_machine():
+    digest = hashlib.sha256()
+    for seed in range(10):
+        problem = sconv_step.Problem(
+            sconv_case.draw_case(random.Random(seed).choice, Scope()), seed
+        )
+        for tensor in problem.weight, *problem.inputs:
+            digest.update(tensor.view(torch.uint8).numpy().tobytes())
+    assert digest.hexdigest()[:16] == "5afd041e322bdafe"

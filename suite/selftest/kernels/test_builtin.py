@@ -8,9 +8,10 @@ import torch
 from infercts import AttentionBatch, Planning, SconvBatch, SconvStream, Scoring
 from infercts.harness.cases.machine import this_machine
 from infercts.harness.cases.memory import Buffer, Layout
-from infercts.harness.cases.stage import SERVING, Stage
+from infercts.harness.cases.stage import Stage
 from infercts.kernels.attention.plan import Plan, Scratch
 from infercts.protocol import Condition
+from infercts.protocol.conditions import DEFAULT_CONDITIONS
 from suite.attention.case import AttentionCase
 from suite.attention.problem import Problem
 from suite.attention.step import Step
@@ -112,7 +113,7 @@ def test_bad_convolution_input(builtin, changes, cause):
 
 def make_step(rig, **fields):
     case = AttentionCase(**fields).settled(rig.scope("paged_attention"))
-    stage = Stage(SERVING - {Condition.HUGE_OFFSETS, Condition.PADDING}, rig.device, 0)
+    stage = Stage(DEFAULT_CONDITIONS - {Condition.HUGE_OFFSETS, Condition.PADDING}, rig.device, 0)
     return Step(stage, Problem(case, 0, None), rig.backend, rig.target)
 
 

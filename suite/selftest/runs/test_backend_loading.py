@@ -54,9 +54,13 @@ def test_scope_may_be_a_plain_dict(load_source):
         ("sconv = print; supports = {'sconv': {'dtypes': ['int8']}}", "int8"),
         ("sconv = print; supports = {'sconv': {'dtypes': []}}", "empty dtypes"),
         ("sconv = print; supports = {'sconv': {'heads': [1]}}", "unknown field `heads`"),
+        ("sconv = print; supports = {'sconv': {'sizes': {'tap': {'most': 4}}}}", "mean 'taps'"),
+        ("sconv = print; supports = {'sconv': {'sizes': {'taps': {}}}}", "limits nothing"),
+        ("sconv = print; supports = {'sconv': {'sizes': {'taps': {'most': 0}}}}", ">= 1"),
+        ("sconv = print; supports = {'sconv': {'roundings': ['any']}}", "no rounding of sconv"),
         ("sconv = print; switches = 'FAST'", "bad `switches`"),
     ],
-    ids=range(13),
+    ids=range(17),
 )
 def test_bad_backend_names_the_cause(load_source, source, cause):
     with pytest.raises(InputError, match=cause):

@@ -22,6 +22,7 @@ from infercts.harness.cases.memory import NoRoom
 from infercts.harness.cases.stage import ODD_TURNS, Stage
 from infercts.harness.session.run import RUN
 from infercts.protocol import Condition, Scope, Unsupported
+from infercts.protocol.conditions import possible
 from infercts.results.builds import Build
 from infercts.results.records import Evidence, Example, FailureKind, Outcome
 
@@ -96,8 +97,7 @@ class Rig:
         assert operation, "a case asks for its operation's scope first"
         conditions = self.run.backend.allowed(operation, conditions - self.run.without)
         on_cpu = self.run.machine.card is None
-        if on_cpu:
-            conditions -= {Condition.GRAPH}
+        conditions = possible(conditions, on_gpu=not on_cpu)
 
         def skip_if_interpreted() -> None:
             if large and on_cpu and operation in self.run.triton_operations:

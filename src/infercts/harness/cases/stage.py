@@ -17,9 +17,6 @@ from infercts.protocol import Condition
 if TYPE_CHECKING:
     from infercts.protocol import Allocator
 
-# What a case runs under unless it says otherwise. Engines seldom have odd strides, and reuse
-# doubles the interpreter's work, so those two have cases of their own.
-SERVING = frozenset(Condition) - {Condition.ODD_STRIDES, Condition.REUSE}
 ODD_TURNS = 3  # with odd strides, each inner dimension of a tensor is outermost once
 _HARMLESS_BYTE = 0x01  # next to 0 as a float, but a stray store of 0 still shows
 _LARGE_FINITE_BYTE = 0x42  # 48.6 as fp32: a stale maximum that wins, where NaN might be ignored

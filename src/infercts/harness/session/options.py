@@ -6,11 +6,10 @@ import pytest
 
 from infercts.backends import DEFAULT_BACKEND
 from infercts.harness.cases.watchdog import BUILD_TIMEOUT, CASE_TIMEOUT
+from infercts.protocol import FAMILIES
 
 MARKERS = {
-    "attention": "paged attention",
-    "sconv": "short convolution",
-    "indexer": "the MXFP4 sparse indexer",
+    **{subject: family.description for subject, family in FAMILIES.items()},
     "memory": "llama.cpp's memory use",
     "platform": "what kernels take for granted about a card",
     "silicon": "needs a GPU",

@@ -2,8 +2,6 @@
 
 from collections import Counter
 
-import msgspec
-
 from infercts.protocol import OPERATIONS
 from infercts.results.records import NOT_TESTED, Case, Evidence, Outcome, Result, Stack, Verdict
 from infercts.results.text import claim_line, one_line
@@ -76,8 +74,6 @@ def _scope(result: Result) -> list[str]:
     for operation in OPERATIONS:
         if operation not in result.scopes:
             lines.append(f"  {operation}: absent")
-            continue
-        limits = msgspec.structs.asdict(result.scopes[operation]).items()
-        if said := [f"{name} {', '.join(map(str, values))}" for name, values in limits if values]:
-            lines.append(f"  {operation}: {'; '.join(said)}")
+        elif declared := result.scopes[operation].describe():
+            lines.append(f"  {operation}: {declared}")
     return ["The backend's scope:", *lines] if lines else []

@@ -1,0 +1,49 @@
+"""What a backend implements: the families of operations, their records, and its scope.
+
+Nothing here imports torch. Records may gain fields, so build them by keyword.
+"""
+
+from infercts.protocol import attention, indexer, sconv
+from infercts.protocol.attention import AttentionBatch, Scoring
+from infercts.protocol.conditions import Condition
+from infercts.protocol.contract import Contract, Family, Unsupported
+from infercts.protocol.indexer import IndexerBatch, IndexerQueries, PageLayout, Selection
+from infercts.protocol.planning import Allocator, Planning
+from infercts.protocol.sconv import SconvBatch, SconvStream
+from infercts.protocol.scope import Limit, Needs, Scope
+
+# By subject, which is also the family's marker and its folder in the suite.
+FAMILIES: dict[str, Family] = {
+    "attention": attention.FAMILY,
+    "sconv": sconv.FAMILY,
+    "indexer": indexer.FAMILY,
+}
+OPERATIONS: dict[str, Contract] = {
+    name: contract for family in FAMILIES.values() for name, contract in family.operations.items()
+}
+SUBJECT_OF = {name: subject for subject, family in FAMILIES.items() for name in family.operations}
+HOOKS = tuple(hook for family in FAMILIES.values() for hook in family.hooks)
+
+__all__ = [
+    "FAMILIES",
+    "HOOKS",
+    "OPERATIONS",
+    "SUBJECT_OF",
+    "Allocator",
+    "AttentionBatch",
+    "Condition",
+    "Contract",
+    "Family",
+    "IndexerBatch",
+    "IndexerQueries",
+    "Limit",
+    "Needs",
+    "PageLayout",
+    "Planning",
+    "SconvBatch",
+    "SconvStream",
+    "Scope",
+    "Scoring",
+    "Selection",
+    "Unsupported",
+]
