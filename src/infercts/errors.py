@@ -11,6 +11,10 @@ class InputError(ValueError):
 def unknown(kind: str, name: str, known: Iterable[str]) -> str:
     """Say that `name` is no `kind`, with the likely one and the whole list."""
     names = sorted(known)
-    likely = get_close_matches(name.lower(), names, n=1)
-    hint = f" (did you mean {likely[0]!r}?)" if likely else ""
-    return f"unknown {kind} {name!r}{hint}; choose from {', '.join(names)}"
+    return f"unknown {kind} {name!r}{likely(name, names)}; choose from {', '.join(names)}"
+
+
+def likely(name: str, known: Iterable[str]) -> str:
+    """A hint to add to a message, or nothing."""
+    close = get_close_matches(name.lower(), list(known), n=1)
+    return f" (did you mean {close[0]!r}?)" if close else ""

@@ -4,7 +4,7 @@ import gguf
 import pytest
 
 from infercts.errors import InputError
-from infercts.memory.caveats import unverified
+from infercts.memory.caveats import assumptions, unverified
 from infercts.memory.estimate import Files, estimate
 from infercts.memory.flags import read_flags
 from infercts.memory.gguf_reader import read_gguf
@@ -136,7 +136,7 @@ def test_a_lazy_table_and_mapped_gaps_are_not_resident():
 @pytest.mark.parametrize(
     ("flags", "same"),
     [
-        ("", "-c 0 -b 2048 -ub 512 -np -1 -fa auto -ctk f16 -ctv f16 -ngl all --fit off"),
+        ("", "-b 2048 -ub 512 -np -1 -fa auto -ctk f16 -ctv f16 -ngl auto --fit on -fitt 1024"),
         ("", "-np 4 -kvu"),
         ("", "--temp 0.7 -t 8 --jinja --host 0.0.0.0 --seed -1 --alias -x"),
         ("-c 131072 -ub 128 -np 2", "--ctx-size=131072 --ubatch_size 128 --parallel 2"),
@@ -157,8 +157,11 @@ def test_spellings_of_one_launch(flags, same):
     "flags", ["--lora a.gguf", "--split-mode row", "--fit on", "--spec-type eagle3", "--novel 3"]
 )
 def test_a_flag_that_is_not_modelled_is_named(flags):
-    (warning,) = read_flags([*flags.split(), "-c", "512"])[1]
-    assert flags.split()[0] in warning
+    """Without a card, that includes what --fit would change."""
+    launch, warnings = read_flags([*flags.split(), "-c", "512"])
+    (remark,) = warnings or [assumptions(launch, is_fitted=False)]
+    assert flags.split()[0] in remark
+    assert warnings or "as it stands" in remark
 
 
 @pytest.mark.parametrize(

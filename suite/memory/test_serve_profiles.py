@@ -47,7 +47,8 @@ def test_the_estimate_is_the_real_sum():
     assert small == large
     weights = 8e9 * 4.89 / 8 / 2**30  # less the embeddings, which stay on the host
     cache = 36 * 32768 * 2 * 8 * 128 * 34 / 32 / 2**30
-    assert weights + cache < small["est_vram_gb"] < weights + cache + 1
+    runtime = 1230 / 1024  # ROCm's
+    assert small["est_vram_gb"] == pytest.approx(weights + cache + runtime, abs=0.3)
 
 
 def test_a_dense_model_never_offloads():

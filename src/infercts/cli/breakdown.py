@@ -20,6 +20,7 @@ KIND_NAMES = {
     "output": "output",
     "compute": "compute",
     "projector": "projector",
+    "moe_cache": "expert cache",
     "scratch": "scratch",
 }
 
@@ -69,6 +70,9 @@ def as_json(estimate: Estimate) -> dict[str, Any]:
         "overhead_mib": mib(estimate.overhead),
         "device_mib": {device: mib(estimate.price_on(device)) for device in estimate.runtime},
         "host_mib": mib(estimate.host_price),
+        "prompt_cache_mib": mib(estimate.growth.prompt_cache),
+        "checkpoints_mib": mib(estimate.growth.checkpoints),
+        "host_peak_mib": mib(estimate.host_peak),
     }
 
 
@@ -84,4 +88,12 @@ def device_sum(estimate: Estimate, device: str) -> str:
 
 def totals(estimate: Estimate) -> list[str]:
     lines = [device_sum(estimate, device) for device in estimate.runtime]
-    return [*lines, f"Host: {in_mib(estimate.host_price)} resident"]
+    host, growth = f"Host: {in_mib(estimate.host_price)} resident", estimate.growth
+    if not growth.total:
+        return [*lines, host]
+    parts = [f"{growth.prompt_cache / MIB:,.0f} of prompt cache"] * bool(growth.prompt_cache)
+    if growth.checkpoints:
+        count = f"{growth.slots * growth.per_slot} of {growth.checkpoint / MIB:.1f}"
+        parts.append(f"{growth.checkpoints / MIB:,.0f} of checkpoints ({count})")
+    peak = f"up to {in_mib(estimate.host_peak)} in use, with {' and '.join(parts)}"
+    return [*lines, f"{host}, and {peak}"]

@@ -2,16 +2,22 @@
 
 from infercts.memory.context import has_flash_kernel
 from infercts.memory.estimate import Files
-from infercts.memory.launch import Launch
+from infercts.memory.launch import Launch, backend_of
 from infercts.memory.overhead import RECORDED_ARCHITECTURES, RECORDED_BUILD, is_cuda
 from infercts.memory.units import TENSOR_TYPES
 
 
-def assumptions(launch: Launch) -> str:
+def assumptions(launch: Launch, is_fitted: bool) -> str:
     count = len(launch.devices)
     devices = "one CUDA card" if count == 1 and is_cuda(launch) else ", ".join(launch.devices)
-    equal = " with equal shares" if count > 1 and not launch.split else ""
-    return f"llama-server b{RECORDED_BUILD}, {devices or 'no GPU'}{equal}, and --fit off"
+    if count > 1 and not launch.split:
+        devices += " with equal shares"
+    if launch.integrated:
+        devices += " sharing the host's memory"
+    fit = "--fit on" if launch.fit else "--fit off"
+    if launch.fit and not is_fitted:
+        fit += ", with room for the launch as it stands"
+    return f"llama-server b{RECORDED_BUILD}, {devices or 'no GPU'}, and {fit}"
 
 
 def unverified(files: Files, launch: Launch) -> list[str]:
@@ -25,10 +31,14 @@ def unverified(files: Files, launch: Launch) -> list[str]:
             parts.append("a head size that CUDA has no flash attention for")
     if not launch.devices:
         parts.append("a launch with no GPU")
-    if not is_cuda(launch):
-        parts.append(f"a backend other than CUDA ({launch.devices[0]})")
+    if others := [device for device in launch.devices if backend_of(device) != "CUDA"]:
+        parts.append(f"a backend other than CUDA ({others[0]})")
     if len(launch.devices) > 1:
         parts.append("several cards")
+    if launch.integrated:
+        parts.append("unified memory")
+    if launch.expert_cache_mib:
+        parts.append("the expert cache")
     if files.projector:
         parts.append("the projector's compute buffer")
     if launch.embeddings:

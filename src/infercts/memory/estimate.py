@@ -10,23 +10,23 @@ from msgspec.structs import replace
 from infercts.memory import overhead
 from infercts.memory.context import Context, kv_caches, recurrent_state, settle
 from infercts.memory.graph.network import compute_buffers
-from infercts.memory.launch import HOST, Launch, is_host_buffer
+from infercts.memory.growth import Growth
+from infercts.memory.launch import HOST, Launch, backend_of, is_host_buffer
 from infercts.memory.model import HOST_ALIGNMENT, Model, Placement
 from infercts.memory.projector import Projector
-from infercts.memory.units import FLOAT, round_up
+from infercts.memory.units import FLOAT, MIB, round_up
 
-Kind = Literal["model", "kv", "rs", "output", "compute", "projector"]
+Kind = Literal["model", "kv", "rs", "output", "compute", "projector", "moe_cache"]
 # A search rules launches out cheaply first. Neither rough price is above the exact one.
 Detail = Literal["without compute", "one block of each kind", "exact"]
-_ROLLING_BACK = (
-    "qwen35",
-    "qwen35moe",
-    "qwen4exp",
-    "nemotron_h",
-    "nemotron_h_moe",
-    "lfm2",
-    "lfm2moe",
-)
+# These keep a copy of their recurrent state for each token that a draft model proposes.
+_ROLLING_BACK = """
+    bailingmoe3 clover_moe deepseek4 deepseek41 glm5-next inkling2 inkling2_loop kimi-k3 kimi-k31
+    lfm2 lfm2moe lfm3 nemotron_h nemotron_h_moe qwen35 qwen35moe qwen4exp
+"""
+_BLOCK_DRAFTS = {"draft-dflash", "draft-dflash2", "draft-dspark", "draft-lilicorr"}
+_ROLLING_DRAFTS = {"draft-mtp", "draft-eagle3", *_BLOCK_DRAFTS}
+_MAPPED_WHEN_INTEGRATED = ("MTL", "Metal", "SYCL", "RPC")
 
 
 class Files(Struct, frozen=True):
@@ -47,6 +47,7 @@ class Estimate(Struct):
     allocations: list[Allocation]  # in the order that llama.cpp makes them
     runtime: Counter[str]  # for each device
     margin: Counter[str]
+    growth: Growth = Growth()  # of the host's memory, after the load
 
     def buffers_on(self, device: str) -> int:
         return sum(a.size for a in self.allocations if a.buffer == device)
@@ -66,36 +67,82 @@ class Estimate(Struct):
     def host_price(self) -> int:
         return sum(a.resident for a in self.allocations if is_host_buffer(a.buffer))
 
+    @property
+    def host_peak(self) -> int:
+        return self.host_price + self.growth.total
+
+
+def settled(files: Files, launch: Launch) -> Launch:
+    """With what llama-server infers from the files and the devices, where no flag decides it."""
+    changes: dict[str, object] = {}
+    if launch.embeddings:  # the server cannot split such a batch
+        changes["batch"] = min(launch.batch, launch.microbatch or launch.batch)
+    if launch.fit and not launch.context:
+        changes["context"] = files.model.shape.trained_context * launch.streams
+    if files.draft and not launch.speculation:
+        if files.draft.shape.architecture == "dflash":
+            changes["speculation"] = ("draft-dflash",)
+        elif files.draft.has_head:
+            changes["speculation"] = ("draft-mtp",)
+    can_map = not launch.integrated or all(
+        backend_of(device) in _MAPPED_WHEN_INTEGRATED for device in launch.devices
+    )
+    changes["mapped"] = mapped = can_map if launch.mapped is None else launch.mapped
+    if launch.lazy == "auto" and not mapped and not can_map:
+        changes["lazy"] = "off"
+    return replace(launch, **changes)
+
 
 def estimate(files: Files, launch: Launch, detail: Detail = "exact") -> Estimate:
-    model = files.model
+    """The launch as it stands, which is what --fit leaves of it where everything fits."""
+    model, launch = files.model, settled(files, launch)
     if not model.has_trunk:
         raise model.shape.error("it holds only an MTP head: give it to -md, beside its model")
-    if launch.embeddings:  # the server cannot split such a batch
-        launch = replace(launch, batch=min(launch.batch, launch.microbatch or launch.batch))
-    tally = _Tally(launch, detail)
+    found = Estimate([], Counter(), Counter())
+    tally = _Tally(found, launch, detail)
     placement = tally.add_weights("target", model, model.place(launch, launch.offload))
-    per_slot = 1 + launch.draft_depth if set(launch.speculation) - {"none"} else 1
-    outputs = launch.batch if launch.embeddings else launch.slots * per_slot
-    snapshots = per_slot if launch.mtp and model.shape.architecture in _ROLLING_BACK else 1
-    target = settle(model.shape, launch, range(model.shape.trunk), outputs, snapshots)
+    target = _target_context(model, launch)
     tally.add_context("target", model, placement, target)
+    tally.add_expert_cache(model, placement)
+    contexts = [(model.shape, target)]
 
     if files.draft or launch.mtp:
-        draft = files.draft or model
+        draft, own = files.draft or model, _draft_launch(files, launch, target)
+        drafting = _Tally(found, own, detail)
         if files.draft:
-            placement = tally.add_weights("draft", draft, draft.place(launch, launch.draft_offload))
-        own = replace(
-            launch,
-            context=target.cells * target.streams,
-            cache_k=launch.draft_cache_k,
-            cache_v=launch.draft_cache_v,
-        )
-        context = settle(draft.shape, own, _draft_blocks(draft, launch), launch.slots, snapshots=1)
-        tally.add_context("draft", draft, placement, context)
+            placement = drafting.add_weights("draft", draft, draft.place(own, own.draft_offload))
+        per_slot = 1 + launch.draft_depth if _BLOCK_DRAFTS & set(launch.speculation) else 1
+        context = settle(draft.shape, own, _draft_blocks(draft, launch), own.slots * per_slot, 1)
+        drafting.add_context("draft", draft, placement, context)
+        contexts.append((draft.shape, context))
     if files.projector:
         tally.add_projector(files.projector)
-    return tally.estimate
+    found.growth = Growth.of(launch, contexts)
+    return found
+
+
+def _target_context(model: Model, launch: Launch) -> Context:
+    has_drafts = any(kind.startswith("draft-") for kind in launch.speculation)
+    per_slot = 1 + max(launch.draft_depth * has_drafts, launch.ngram_depth)
+    outputs = launch.batch if launch.embeddings else launch.slots * per_slot
+    can_roll_back = model.shape.architecture in _ROLLING_BACK.split()
+    rolls_back = can_roll_back and bool(_ROLLING_DRAFTS & set(launch.speculation))
+    snapshots = 1 + launch.draft_depth * rolls_back
+    return settle(model.shape, launch, range(model.shape.trunk), outputs, snapshots)
+
+
+def _draft_launch(files: Files, launch: Launch, target: Context) -> Launch:
+    if files.draft and (devices := launch.draft_devices) is not None:
+        shares = (*launch.split, *[0.0] * len(devices))[: len(devices)]
+        launch = replace(launch, devices=devices, split=shares if any(shares) else ())
+    return replace(
+        launch,
+        context=target.cells * target.streams,
+        microbatch=launch.draft_microbatch or launch.microbatch,
+        embeddings=False,
+        cache_k=launch.draft_cache_k,
+        cache_v=launch.draft_cache_v,
+    )
 
 
 def _draft_blocks(draft: Model, launch: Launch) -> range:
@@ -108,10 +155,15 @@ def _draft_blocks(draft: Model, launch: Launch) -> range:
 
 
 class _Tally:
-    def __init__(self, launch: Launch, detail: Detail) -> None:
-        self._launch, self._detail = launch, detail
-        idle = Counter(dict.fromkeys(launch.devices, overhead.IDLE_RUNTIME))
-        self.estimate = Estimate([], idle, Counter())
+    """Adds one model's buffers to an estimate."""
+
+    def __init__(self, found: Estimate, launch: Launch, detail: Detail) -> None:
+        self.estimate, self._launch, self._detail = found, launch, detail
+        self._start(*launch.devices)
+
+    def _start(self, *devices: str) -> None:
+        for device in devices:
+            self.estimate.runtime.setdefault(device, overhead.idle_runtime(device))
 
     def _add(self, kind: Kind, context: str, sizes: Mapping[int, int], host: str = "CPU") -> None:
         for device, size in sorted(sizes.items()):
@@ -171,16 +223,32 @@ class _Tally:
             allowed = max(overhead.compute_allowance(rough[device].most_live, copied), size)
             buffer = launch.devices[device]
             self.estimate.runtime[buffer] += overhead.scratch(model, context)
-            self.estimate.margin[buffer] += allowed - size + overhead.doubt(model, launch, allowed)
+            self.estimate.margin[buffer] += allowed - size + overhead.doubt(model, buffer, allowed)
+
+    def add_expert_cache(self, model: Model, placement: Placement) -> None:
+        """The cards that run blocks whose experts are on the host share it as they share layers."""
+        launch, on_host = self._launch, Counter[int]()
+        for index in range(model.shape.trunk) if launch.expert_cache_mib else ():
+            experts = [w.size for w in placement.blocks[index].on_host if "_exps" in w.name]
+            if experts and (device := placement.layer_devices[index]) != HOST:
+                on_host[device] += sum(experts)
+        shares = {device: launch.split[device] if launch.split else 1 for device in on_host}
+        for device, share in shares.items():
+            budget = int(launch.expert_cache_mib * MIB * share / sum(shares.values()))
+            self._add("moe_cache", "target", {device: min(budget, on_host[device])})
 
     def add_projector(self, projector: Projector) -> None:
         launch = self._launch
-        device = 0 if launch.devices and launch.projector_on_device else HOST
-        self._add("projector", "target", {device: projector.weights})
-        self._add("projector", "target", {device: projector.compute})
-        if device != HOST:
-            self._add("projector", "target", {HOST: projector.host_compute})
-            self.estimate.margin[launch.devices[0]] += overhead.projector_margin(projector.compute)
+        local = (device for device in launch.devices if backend_of(device) != "RPC")
+        device = launch.projector_device or next(local, None)
+        sizes = [("CPU", projector.weights), ("CPU", projector.compute)]
+        if device and launch.projector_on_device:
+            self._start(device)
+            self.estimate.margin[device] += overhead.projector_margin(projector.compute)
+            sizes = [*((device, size) for _, size in sizes), ("CPU", projector.host_compute)]
+        self.estimate.allocations += [
+            Allocation("projector", buffer, size, "target", size) for buffer, size in sizes if size
+        ]
 
 
 def _largest_on_host(placement: Placement, block: int) -> int:

@@ -4,6 +4,7 @@ import math
 import mmap
 import re
 import struct
+from collections.abc import Sequence
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -28,11 +29,12 @@ class _Malformed(Exception):
     pass
 
 
-def read_gguf(path: Path) -> Header:
-    """`path` may be any one of the model's shards."""
+def read_gguf(path: Path, others: Sequence[Path] = ()) -> Header:
+    """`path` may be any one of the model's shards. `others` are the files of `--shard`."""
     metadata, weights = _read_file(path, 0)
+    paths = [path]
     if (shards := metadata.get("split.count", 1)) not in (0, 1):
-        paths = _shard_paths(path, shards)
+        paths = _shard_paths(path, shards, others)
         path, weights = paths[0], []
         for index, shard in enumerate(paths):
             keys, more = _read_file(shard, index)
@@ -43,6 +45,8 @@ def read_gguf(path: Path) -> Header:
                 raise InputError(f"{path}: its shards hold over {MAX_TENSORS} tensors, the limit")
         if (expected := metadata.get("split.tensors.count", len(weights))) != len(weights):
             raise InputError(f"{path}: its shards hold {len(weights)} tensors, not {expected}")
+    for index, extra in enumerate((other for other in others if other not in paths), len(paths)):
+        weights = list({w.name: w for w in weights + _read_file(extra, index)[1]}.values())
     architecture = metadata.get("general.architecture")
     if not isinstance(architecture, str):
         raise InputError(f"{path}: the header has no general.architecture, so it is no model")
@@ -60,7 +64,7 @@ def first_shard(path: Path) -> Path:
     return path.with_name(f"{named[1]}-00001-of-{named[3]}.gguf") if named else path
 
 
-def _shard_paths(path: Path, count: Any) -> list[Path]:
+def _shard_paths(path: Path, count: Any, elsewhere: Sequence[Path]) -> list[Path]:
     if not isinstance(count, int) or not 1 < count <= MAX_SHARDS:
         raise InputError(f"{path}: split.count is {count!r}, and the limit is {MAX_SHARDS}")
     named = _SHARD.fullmatch(path.name)
@@ -70,6 +74,7 @@ def _shard_paths(path: Path, count: Any) -> list[Path]:
             f"called NAME-0000N-of-{count:05}.gguf"
         )
     paths = [path.with_name(f"{named[1]}-{n + 1:05}-of-{count:05}.gguf") for n in range(count)]
+    paths = [next((o for o in elsewhere if o.name == own.name), own) for own in paths]
     for number, shard in enumerate(paths, 1):
         if not shard.exists():
             raise InputError(f"{shard}: shard {number} of {count} is missing")

@@ -117,7 +117,7 @@ class Model:
             rules = tuple(
                 (rule.pattern, rule.device)
                 for rule in offload.overrides
-                if rule.below_block is None or index < rule.below_block
+                if rule.blocks is None or index in rule.blocks
             )
             key = (index, devices[index], rules, launch.devices)
             if key not in self._groups:
@@ -149,7 +149,7 @@ class Model:
                 homes[name] = (
                     HOST if stem in _INPUTS else devices[0 if stem in _WITH_FIRST_BLOCK else -1]
                 )
-        rules = tuple((o.pattern, o.device) for o in overrides if o.below_block is None)
+        rules = tuple((o.pattern, o.device) for o in overrides if o.blocks is None)
         return _group(weights, homes, rules, launch)
 
 

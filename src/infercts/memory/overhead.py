@@ -1,7 +1,7 @@
 """What a launch needs on a device beyond its logged buffers, and how sure that is."""
 
 from infercts.memory.context import Context
-from infercts.memory.launch import Launch
+from infercts.memory.launch import Launch, backend_of
 from infercts.memory.model import Model
 from infercts.memory.units import MIB
 
@@ -9,6 +9,8 @@ from infercts.memory.units import MIB
 IDLE_RUNTIME = 600 * MIB
 _FIRST_PROMPT = 24 * MIB
 _BLAS_WORKSPACE = 112 * MIB
+# rocm-smi showed about 1,230 MiB beyond the buffers on an MI355X, of which 34 is scratch.
+_ROCM_IDLE_RUNTIME = 1200 * MIB
 _MOST_IN_SMALL_HOLES = 256 * MIB
 _UNVERIFIED = 128 * MIB
 
@@ -28,6 +30,10 @@ RECORDED_ARCHITECTURES = (
     "qwen3moe",
     "qwen4exp",
 )
+
+
+def idle_runtime(device: str) -> int:
+    return _ROCM_IDLE_RUNTIME if backend_of(device) == "ROCm" else IDLE_RUNTIME
 
 
 def scratch(model: Model, context: Context) -> int:
@@ -50,9 +56,11 @@ def compute_allowance(most_live: int, largest_staged: int) -> int:
     return most_live + largest_staged + min(most_live // 2, _MOST_IN_SMALL_HOLES)
 
 
-def doubt(model: Model, launch: Launch, allowance: int) -> int:
+def doubt(model: Model, device: str, allowance: int) -> int:
     """A further margin where no recorded launch confirms the graph."""
-    is_recorded = model.shape.architecture in RECORDED_ARCHITECTURES and is_cuda(launch)
+    is_recorded = (
+        model.shape.architecture in RECORDED_ARCHITECTURES and backend_of(device) == "CUDA"
+    )
     return 0 if is_recorded else _UNVERIFIED + allowance // 4
 
 

@@ -13,6 +13,7 @@ from contextlib import closing, suppress
 from pathlib import Path
 
 from infercts.errors import InputError
+from infercts.memory.configs.inherited import config_files, inherited_flags
 from infercts.memory.flags import as_server_reads, sizing_flags
 
 _LOOPBACK = "127.0.0.1"
@@ -23,7 +24,11 @@ _STOP_SECONDS = 10
 
 
 def server_flags(words: Sequence[str]) -> list[str]:
-    flags = [flag for flag in as_server_reads(words) if not _OURS.fullmatch(flag.name)]
+    """With those of config.ini, which the server reads anyway, so that a fixture shows them."""
+    sources = inherited_flags(config_files(os.environ), {}, [])
+    inherited = as_server_reads([word for found in sources.values() for word in found])
+    flags = [flag for flag in inherited if flag.setting not in ("fit", "repository")]
+    flags = [flag for flag in flags + as_server_reads(words) if not _OURS.fullmatch(flag.name)]
     pinned = [] if any(flag.setting == "fit" for flag in flags) else ["--fit", "off"]
     return [word for flag in flags for word in flag.words] + pinned
 

@@ -43,7 +43,7 @@ def test_estimate_and_ingest_print_the_same_buffers(gemma):
 def test_estimate_says_what_it_assumes_and_what_it_leaves_out(gemma):
     plain = infercts("estimate", gemma, "--", "llama-server", "-c", 4096, "--temp", 0)
     assert (plain.status, plain.err) == (0, "")
-    assert "one CUDA card, and --fit off" in plain.out
+    assert "one CUDA card, and --fit on, with room for the launch as it stands" in plain.out
     assert "Unverified" not in plain.out
     doubtful = infercts("estimate", gemma, "--", "-ts", "1,1", "--lora", "a.gguf")
     assert "WARNING: --lora" in doubtful.err

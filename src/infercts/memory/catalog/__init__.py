@@ -4,6 +4,7 @@ from functools import cache
 from pathlib import Path
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from infercts.errors import InputError
 from infercts.memory.estimate import Files
@@ -82,7 +83,7 @@ class Entry(Struct, frozen=True, forbid_unknown_fields=True):
             host_if_spilled=budget.ram_available_bytes,
             spills_layers=True,
         )
-        postures = postures_of(self.profile(variant))
+        postures = postures_of(replace(self.profile(variant), unified=budget.uma))
         if plan := Planner(room).search(postures, windows(postures[0]), EVERYDAY_WINDOW):
             return plan
         short = nearest(postures[-1], room).device_short / GIB

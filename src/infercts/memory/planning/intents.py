@@ -66,22 +66,22 @@ class Nearest(Struct, frozen=True):
     profile: Profile
     window: int
     estimate: Estimate
-    device_short: float
+    device_short: float  # on the fullest card
     host_short: float
 
 
 def nearest(leanest: Profile, room: Room) -> Nearest:
-    window = windows(leanest)[-1]
-    spills = Planner(room).spills(leanest, window)
+    window, planner = windows(leanest)[-1], Planner(room)
 
-    def lacking(profile: Profile, price: Estimate) -> tuple[float, float]:
-        on_host = price.host_price - room.host_limit(bool(profile.spill))
-        return max(on_host, 0), max(room.device_use(price) - room.device, 0)
+    def host_short(profile: Profile, price: Estimate) -> float:
+        return max(price.host_price - room.host_limit(bool(profile.spill)), 0)
 
-    best = min(
-        [leanest, *spills[-3:]],
-        key=lambda profile: lacking(profile, priced(profile, window, "one block of each kind")),
-    )
+    def lacking(placed: tuple[Profile, float]) -> tuple[float, float]:
+        profile, spare = placed
+        price = priced(profile, window, "one block of each kind")
+        return host_short(profile, price), max(-spare, 0)
+
+    candidates = [leanest, *planner.spills(leanest, window)[-3:]]
+    best, spare = min((planner.closest(profile, window) for profile in candidates), key=lacking)
     price = priced(best, window)
-    host_short, device_short = lacking(best, price)
-    return Nearest(best, window, price, device_short, host_short)
+    return Nearest(best, window, price, max(-spare, -room.spare(price), 0), host_short(best, price))

@@ -6,7 +6,7 @@ from msgspec.structs import replace
 from infercts.errors import InputError
 from infercts.memory.context import has_flash_kernel
 from infercts.memory.estimate import Detail, Estimate, Files, estimate
-from infercts.memory.flags import read_flags
+from infercts.memory.flags import read_flags, split_flags
 from infercts.memory.launch import ALL_LAYERS, Launch
 
 LEAN_MICROBATCH, PREFILL_MICROBATCH = Launch().microbatch, 2048
@@ -22,6 +22,13 @@ class Spill(Struct, frozen=True):
         return bool(self.experts) or self.gpu_layers != ALL_LAYERS
 
 
+class Limits(Struct, frozen=True):
+    """On what the server adds to the host's memory later. None leaves the server's default."""
+
+    checkpoints: int | None = None
+    prompt_cache_mib: int | None = None
+
+
 class Profile(Struct, frozen=True, kw_only=True):
     files: Files
     model_file: str
@@ -29,7 +36,11 @@ class Profile(Struct, frozen=True, kw_only=True):
     projector_file: str | None = None
     quant: str = ""
     compute_rate: int = 0  # the catalog's bytes for each microbatch token and window token
-    device: str = "CUDA0"
+    inherited: tuple[str, ...] = ()  # flags that the server gets from variables and config.ini
+    devices: tuple[str, ...] = ("CUDA0",)
+    split: tuple[int, ...] = ()  # the layers on each, where there are several
+    present: int = 1  # the machine's cards, used or not
+    unified: bool = False
     counts_host: bool = True  # False once it is planned for a card with memory of its own
 
     cache: str = "q8_0"
@@ -37,6 +48,7 @@ class Profile(Struct, frozen=True, kw_only=True):
     prefill: bool = False
     single_slot: bool = False
     spill: Spill = Spill()
+    limits: Limits = Limits()
 
     @property
     def has_head(self) -> bool:
@@ -59,6 +71,7 @@ class Decision(Struct, frozen=True):
     window: int
     single_slot: bool = False
     spill: Spill = Spill()
+    limits: Limits = Limits()
 
     @property
     def spilled(self) -> bool:
@@ -75,33 +88,52 @@ def launch_args(
 ) -> list[str]:
     """llama-server's flags for a decision, all but `-m`."""
     posture = posture_profile(profile, mtp_capable=mtp_capable, mtp_prefill=mtp_prefill)
-    decided = replace(posture, single_slot=decision.single_slot, spill=decision.spill)
+    decided = replace(
+        posture, single_slot=decision.single_slot, spill=decision.spill, limits=decision.limits
+    )
     return flags_of(decided, decision.window, unified_memory=uma)
 
 
 def flags_of(profile: Profile, window: int, unified_memory: bool = False) -> list[str]:
-    model, cache = profile.files.model, profile.usable_cache
+    """A default is spelt out only where an inherited flag would otherwise replace it."""
+    model, cache, limits = profile.files.model, profile.usable_cache, profile.limits
+    inherited = {flag.setting for flag in split_flags(profile.inherited)}
+    if unified_memory:  # both would take from the same pool
+        limits = Limits(limits.checkpoints or 0, prompt_cache_mib=0)
+    microbatch = PREFILL_MICROBATCH if profile.prefill else LEAN_MICROBATCH
+    every_card = tuple(f"CUDA{index}" for index in range(profile.present))
     flags = ["-c", str(window), "-ngl", str(profile.spill.gpu_layers), "--fit", "off"]
     flags += ["-fa", "on" if has_flash_kernel(model.shape) else "off"]
-    optional = [
-        (cache != "f16", ["-ctk", cache, "-ctv", cache]),
-        (profile.single_slot, ["-np", "1"]),
-        (profile.prefill, ["-ub", str(PREFILL_MICROBATCH)]),
-        (profile.spill.experts, ["--n-cpu-moe", str(profile.spill.experts)]),
+    optional: list[tuple[object, list[object]]] = [
+        (cache != "f16" or inherited & {"cache_k", "cache_v"}, ["-ctk", cache, "-ctv", cache]),
+        (profile.single_slot or "slots" in inherited, ["-np", 1 if profile.single_slot else -1]),
+        (profile.prefill or "microbatch" in inherited, ["-ub", microbatch]),
+        (profile.spill.experts, ["--n-cpu-moe", profile.spill.experts]),
         (model.lazy_table("auto"), ["--lazy-mode", "on"]),  # integrated GPUs turn `auto` off
         (profile.mtp, ["--spec-type", "draft-mtp"]),
-        (profile.mtp and profile.head_file, ["-md", str(profile.head_file)]),
-        (profile.projector_file, ["--mmproj", str(profile.projector_file)]),
-        (profile.device != "CUDA0", ["-dev", profile.device]),
-        (unified_memory, ["--cache-ram", "0"]),  # the prompt cache would take from the same pool
+        (profile.mtp and profile.head_file, ["-md", profile.head_file]),
+        (profile.projector_file, ["--mmproj", profile.projector_file]),
+        (
+            profile.devices != every_card or inherited & {"devices", "split", "peers"},
+            ["-dev", ",".join(profile.devices)],
+        ),
+        (profile.split, ["-ts", ",".join(map(str, profile.split))]),
+        ("split_mode" in inherited, ["-sm", "layer"]),
+        (limits.prompt_cache_mib is not None, ["--cache-ram", limits.prompt_cache_mib]),
+        (limits.checkpoints is not None, ["--ctx-checkpoints", limits.checkpoints]),
     ]
-    return flags + [word for wanted, words in optional if wanted for word in words]
+    return flags + [str(word) for wanted, words in optional if wanted for word in words]
+
+
+def launch_of(profile: Profile, window: int) -> tuple[Files, Launch]:
+    """By way of its flags, so that `infercts estimate` gives the same for them."""
+    launch = read_flags([*profile.inherited, *flags_of(profile, window, profile.unified)])[0]
+    files = profile.files if launch.draft_file else replace(profile.files, draft=None)
+    return files, replace(launch, integrated=profile.unified)
 
 
 def priced(profile: Profile, window: int, detail: Detail = "exact") -> Estimate:
-    """By way of its flags, so that `infercts estimate` gives the same for them."""
-    files = profile.files if profile.mtp else replace(profile.files, draft=None)
-    return estimate(files, read_flags(flags_of(profile, window))[0], detail)
+    return estimate(*launch_of(profile, window), detail)
 
 
 def footprint_bytes(profile: Profile, window: int, *, overhead_bytes: int = 0) -> int:

@@ -65,7 +65,7 @@ def compute_serve_profiles(
             str(model.get("name", "the model")), geometry, parameters, active, size
         )
         device = _DEVICES.get(backend, "CUDA0")
-        return Profile(files=Files(Model(header)), model_file="", quant=quant, device=device)
+        return Profile(files=Files(Model(header)), model_file="", quant=quant, devices=(device,))
 
     is_fixed = bool(serve_quant or weights_gib)
     finer = [] if is_fixed else [profile("Q6_K"), profile("Q5_K_M")]
@@ -86,6 +86,8 @@ def compute_serve_profiles(
             "est_vram_gb": math.floor(room.device_use(plan.estimate) / GIB * 1000) / 1000,
             "assumed": {name: getattr(geometry, name) for name in assumed},
         }
+        if unified:  # the prompt cache would take from the same pool
+            result["cache_ram_mib"] = 0
         distinct.setdefault((chosen.quant, window, chosen.usable_cache), result)
     return list(distinct.values())
 
