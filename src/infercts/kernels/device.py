@@ -16,3 +16,7 @@ def active_target() -> Any:
 def warp_size() -> int:
     """The interpreter gets AMD's, which gives it fewer programs to run."""
     return int(getattr(active_target(), "warp_size", 64))
+
+
+def is_cdna() -> bool:
+    return str(getattr(active_target(), "arch", "")).startswith("gfx9")

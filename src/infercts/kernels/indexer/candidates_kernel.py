@@ -4,6 +4,8 @@
 import triton
 import triton.language as tl
 
+from infercts.kernels.barrier import memory_barrier
+
 
 @triton.jit
 def _load_candidates(candidates, row_stride, stride, row, live, end, POOL, BLOCK):
@@ -44,6 +46,7 @@ def list_candidates(
 def mark_candidates(
     candidates, candidates_row, candidates_column, ends, ends_row, marks, marks_row, rows,
     POOL: tl.constexpr, BLOCK: tl.constexpr, ROWS: tl.constexpr, SWEEP: tl.constexpr,
+    CDNA: tl.constexpr,
 ):  # fmt: skip
     """1 for each row's candidate blocks, and 0 for its other visible ones."""
     row = (tl.program_id(0) * ROWS + tl.arange(0, ROWS))[:, None].to(tl.int64)
@@ -53,7 +56,7 @@ def mark_candidates(
     for first in range(0, tl.cdiv(tl.max(end), BLOCK), SWEEP):
         swept = first + tl.arange(0, SWEEP)[None, :]
         tl.store(marks + swept, 0.0, swept * BLOCK < end)
-    tl.debug_barrier()
+    memory_barrier(CDNA)
     block, valid = _load_candidates(
         candidates, candidates_row, candidates_column, row, live, end, POOL, BLOCK
     )

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from infercts.kernels import hopper
 from infercts.kernels.arguments import Operands, ceil_div, require, require_runnable
+from infercts.kernels.device import is_cdna
 from infercts.kernels.indexer.candidates_kernel import list_candidates, mark_candidates
 from infercts.kernels.indexer.logits_kernel import score
 from infercts.kernels.indexer.plan import GatherLists, Launch, Plan, wide_heads
@@ -31,6 +32,12 @@ def _warps(target: Target, heads: int) -> int:
     """
     in_registers = not (target.fp4_dot == "scaled" or target.is_amd or target.arch == "sm_90")
     return 2 * _WARPS if in_registers and heads >= _CROWDED_HEADS else _WARPS
+
+
+def _padded_heads(target: Target, heads: int, head_size: int) -> int:
+    """CDNA4's FP4 instructions are 16 columns by 128 dimensions, and 32 by 64."""
+    needs_32 = target.is_amd and target.fp4_dot == "scaled" and head_size < 128
+    return max(wide_heads(heads), 32 * needs_32)
 
 
 @dataclass(frozen=True)
@@ -58,6 +65,7 @@ class _Step:
         table = lists.slots if lists else self.batch.block_table
         ends = lists.columns if lists else self.batch.ends[rows]
         heads = weights.shape[1]
+        padded_heads = _padded_heads(target, heads, self.pages.head_size)
         score[(len(launch.schedule),)](
             values, *values.stride(), scales, *scales.stride(), weights, *weights.stride(),
             self.cache, self.cache.stride(0), table, *table.stride(), ends, *ends.stride(),
@@ -65,8 +73,8 @@ class _Step:
             HEADS=heads, SIZE=self.pages.head_size, ENTRIES=self.pages.entries,
             TILE=self.pages.tile, SCALED=target.fp4_dot == "scaled", ROLE=role,
             BLOCK=self.plan.pool[1] if self.plan.pool and role != "dense" else 1,
-            ROWS=launch.unit_rows, WIDE_HEADS=wide_heads(heads), KEYS=KEYS,
-            num_warps=_warps(target, launch.unit_rows * wide_heads(heads)),
+            ROWS=launch.unit_rows, WIDE_HEADS=padded_heads, KEYS=KEYS,
+            num_warps=_warps(target, launch.unit_rows * padded_heads),
             num_stages=_AMD_STAGES if target.is_amd else _NVIDIA_STAGES, **hopper.launch_options(),
         )  # fmt: skip
 
@@ -85,7 +93,7 @@ class _Step:
         together = max(1, _PROGRAM_CANDIDATES // pool)
         mark_candidates[(ceil_div(count, together),)](
             chosen, *chosen.stride(), ends, *ends.stride(), marks, marks.stride(0), count,
-            POOL=pool, BLOCK=block, ROWS=together, SWEEP=max(1, _SWEEP // together),
+            POOL=pool, BLOCK=block, ROWS=together, SWEEP=max(1, _SWEEP // together), CDNA=is_cdna(),
         )  # fmt: skip
 
 

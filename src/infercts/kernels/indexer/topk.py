@@ -13,7 +13,7 @@ from infercts.kernels.arguments import (
     require,
     require_runnable,
 )
-from infercts.kernels.device import warp_size
+from infercts.kernels.device import is_cdna, warp_size
 from infercts.kernels.indexer.topk_kernel import select, shortlist
 from infercts.kernels.indexer.validate import INT32, require_k
 
@@ -116,7 +116,7 @@ def launch_topk(
         out, *out.stride(), starts, 0 if starts is None else starts.stride(0), rows, width, k,
         BLOCK=block, MASKED=masked, ROWS=together, WIDE_K=wide_k,
         DEALS=deals, RUN=run, WHOLE_RUNS=whole_runs,
-        LOADS=loads, LANES=min(tile, warp_size() * warps),
+        LOADS=loads, LANES=min(tile, warp_size() * warps), CDNA=is_cdna(),
         num_warps=warps, **common, **hopper.launch_options(registers),
     )  # fmt: skip
 

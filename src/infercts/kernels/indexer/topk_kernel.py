@@ -14,6 +14,7 @@ Those piles are dealt again into smaller ones, until all their scores fit in a t
 import triton
 import triton.language as tl
 
+from infercts.kernels.barrier import memory_barrier
 from infercts.kernels.hopper import follow_previous_kernel
 from infercts.kernels.indexer.lanes_kernel import count_marks
 from infercts.kernels.indexer.threshold_kernel import rank_best
@@ -87,6 +88,7 @@ def _pile_maxima(scores, stride, pile, step, length, RUN: tl.constexpr, LOADS: t
 def _deal(
     scores, stride, length, out, out_column, k, TILE: tl.constexpr, WIDE_K: tl.constexpr,
     DEALS: tl.constexpr, RUN: tl.constexpr, LOADS: tl.constexpr, LANES: tl.constexpr,
+    CDNA: tl.constexpr,
 ):  # fmt: skip
     """A tile of columns that holds one row's k best, and a score that those reach."""
     pile, least = tl.arange(0, TILE)[None, :], tl.full([1, 1], -float("inf"), tl.float32)
@@ -97,9 +99,9 @@ def _deal(
         best = tl.where((pile < runs) & (best >= least), best, float("nan"))
         chosen, rank, _, least = rank_best(best, k, k, tl.minimum(runs, step), LANES)
         tl.store(out + rank * out_column, pile, chosen)
-        tl.debug_barrier()
+        memory_barrier(CDNA)
         parent = tl.load(out + kept * out_column, kept < k, other=runs)
-        tl.debug_barrier()
+        memory_barrier(CDNA)
         # A pile's places now go to smaller piles; after the last deal, to its single scores.
         if deal < DEALS - 1:
             pile = (parent + child * step).reshape(1, TILE)
@@ -115,7 +117,7 @@ def select(
     PER_SCORE: tl.constexpr, TILE: tl.constexpr, SLICES: tl.constexpr, BLOCK: tl.constexpr,
     MASKED: tl.constexpr, ROWS: tl.constexpr, WIDE_K: tl.constexpr, DEALS: tl.constexpr,
     RUN: tl.constexpr, WHOLE_RUNS: tl.constexpr, LOADS: tl.constexpr, LANES: tl.constexpr,
-    HOPPER: tl.constexpr,
+    HOPPER: tl.constexpr, CDNA: tl.constexpr,
 ):  # fmt: skip
     """A score covers PER_SCORE of a row's length. With MASKED, -inf is never selected.
 
@@ -147,7 +149,7 @@ def select(
             if tl.max(length) > TILE:
                 column, least = _deal(
                     scores, logits_column, tl.max(length), out, out_column, k,
-                    TILE, WIDE_K, DEALS, RUN, LOADS, LANES,
+                    TILE, WIDE_K, DEALS, RUN, LOADS, LANES, CDNA,
                 )  # fmt: skip
             best = _gather_scores(scores, logits_column, column, column < length)
         best = tl.where(best >= least, best, float("nan"))
