@@ -8,7 +8,7 @@
 - name: higher-capability-taken-as-a-superset
   source: https://github.com/vllm-project/vllm/pull/54306
   file: kernels/attention/plan.py
-  edits: {'target.arch == "sm_120"': 'target.arch >= "sm_120"'}
+  edits: {".get(target.arch, 0)": '.get(min(target.arch, "sm_120"), 0)'}
 - name: fnuz-on-every-amd-card
   source: https://github.com/sgl-project/sglang/pull/29479
   file: kernels/attention/launch.py

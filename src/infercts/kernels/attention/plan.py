@@ -17,6 +17,7 @@ if TYPE_CHECKING:
 
 _FEW_SEGMENTS, _MANY_SEGMENTS = 16, 64
 _FOLD = _MANY_SEGMENTS // _FEW_SEGMENTS
+_FILLING_PROGRAMS_PER_UNIT = {"sm_120": 1, "gfx942": 2}  # other cards always get 16 segments
 _MOST_SPLIT_PROGRAMS = 128
 _MOST_SPLIT_QUERY, _MOST_SPLIT_DIFFKV_QUERY = 8, 16
 
@@ -64,8 +65,14 @@ class Plan:
     shares: int | None = None
 
 
+def most_requests_with_64_segments(target: Target, kv_heads: int) -> int:
+    """Up to this many, 16 segments give too few programs to fill the card."""
+    filling = _FILLING_PROGRAMS_PER_UNIT.get(target.arch, 0) * target.compute_units
+    return max(filling - 1, 0) // (_FEW_SEGMENTS * kv_heads)
+
+
 class SegmentPlanner:
-    """The segment policy: 16 segments, or 64 where 16 would leave an SM12.0 card's units idle.
+    """The segment policy: 16 segments, or 64 where 16 would underfill an SM12.0 or CDNA3 card.
 
     All scratch is allocated here, once. Steps get views of it.
     """
@@ -99,10 +106,8 @@ class SegmentPlanner:
         width = min(_MOST_SPLIT_QUERY, 1 + drafts * (2 if parallel_drafting else 1))
         requests = min(self._threshold, max_requests)
 
-        # The most requests whose programs, at 16 segments, are still fewer than the units.
-        underfilled = (target.compute_units - 1) // (_FEW_SEGMENTS * kv_heads)
-        self._most_for_many = underfilled if target.arch == "sm_120" else 0
-        if self._most_for_many:
+        self._most_for_many = underfilled = most_requests_with_64_segments(target, kv_heads)
+        if underfilled:
             rows = max(min(underfilled, requests) * width, ceil_div(requests * width, _FOLD))
             self.scratch = Scratch.allocate(allocator, rows, query_heads, _MANY_SEGMENTS, v_size)
             self._few = self.scratch.folded(_FOLD)
