@@ -3,6 +3,7 @@
 import hashlib
 import importlib.util
 import sys
+from collections.abc import Iterable
 from dataclasses import dataclass
 from importlib.metadata import entry_points
 from pathlib import Path
@@ -19,13 +20,17 @@ DEFAULT_BACKEND = "builtin"
 _BUILT_IN = {
     "builtin": "infercts.backends.builtin",
     "torch": "infercts.backends.plain",
-    "vllm": "infercts.backends.peers.vllm_ops:Default",
+    "vllm": "infercts.backends.peers.vllm_ops:Triton",
+    "vllm-default": "infercts.backends.peers.vllm_ops:Default",
+    "vllm-rocm": "infercts.backends.peers.vllm_ops:Rocm",
     "vllm-flash": "infercts.backends.peers.vllm_ops:Flash",
     "vllm-flash-sinks": "infercts.backends.peers.vllm_ops:FlashSinks",
     "vllm-persistent-topk": "infercts.backends.peers.vllm_ops:PersistentTopk",
     "vllm-row-topk": "infercts.backends.peers.vllm_ops:RowTopk",
     "vllm-prefill-topk": "infercts.backends.peers.vllm_ops:PrefillTopk",
-    "aiter": "infercts.backends.peers.aiter_ops:Default",
+    "aiter": "infercts.backends.peers.aiter_ops:Triton",
+    "aiter-fa": "infercts.backends.peers.aiter_ops:Flash",
+    "flashinfer": "infercts.backends.peers.flashinfer_ops:Paged",
 }
 _NO_TRITON = (
     "it needs Triton, which is not installed. With CUDA or no GPU, `pip install 'triton>=3.6'`; "
@@ -42,6 +47,10 @@ class Backend:
     version: str | None
     entry_points: dict[str, tuple[str, ...]]
     switches: tuple[str, ...]
+    why_left_out: dict[str, str]  # by operation or feature
+
+    def explained(self, message: str, left_out: Iterable[str]) -> str:
+        return "; ".join([message, *filter(None, map(self.why_left_out.get, left_out))])
 
     def allowed(self, operation: str, conditions: frozenset[Condition]) -> frozenset[Condition]:
         """Those of the conditions that are inside the operation's scope."""
@@ -81,6 +90,7 @@ def load_backend(name: str) -> Backend:
         _declared(name, found, "version", str | None) or None,
         _declared(name, found, "entry_points", dict[str, tuple[str, ...]] | None) or {},
         _declared(name, found, "switches", tuple[str, ...] | None) or (),
+        _declared(name, found, "why_left_out", dict[str, str] | None) or {},
     )
 
 

@@ -1,10 +1,11 @@
-"""The attention arguments that FlashAttention named, and that vLLM and aiter kept."""
+"""What the adapters of paged attention have in common."""
 
 from typing import Any
 
+import torch
 from torch import Tensor
 
-from infercts.protocol import AttentionBatch, Scoring
+from infercts.protocol import AttentionBatch, Planning, Scoring
 
 
 def varlen_arguments(
@@ -15,6 +16,7 @@ def varlen_arguments(
     batch: AttentionBatch,
     scoring: Scoring,
 ) -> dict[str, Any]:
+    """The arguments that FlashAttention named, and that vLLM and aiter kept."""
     return {
         "q": q,
         "k": k_cache,
@@ -32,3 +34,24 @@ def varlen_arguments(
         "k_descale": scoring.k_descale,
         "v_descale": scoring.v_descale,
     }
+
+
+def running_total(counts: Tensor) -> Tensor:
+    """From 0, in int32."""
+    return torch.cat([counts.new_zeros(1), counts.cumsum(0)]).int()
+
+
+def last_keys(
+    batch: AttentionBatch, counts: Tensor, page_size: int, capacity: int, planning: Planning
+) -> tuple[Tensor, Tensor]:
+    """Where each request's last `counts` keys lie: their pages, and their places in those.
+
+    Both are padded to `capacity` with page 0, and are in the workspace, for a graph to read.
+    """
+    request = torch.repeat_interleave(counts)
+    from_end = running_total(counts)[1:][request] - torch.arange(len(request), device=counts.device)
+    position = batch.seq_lens[request] - from_end
+    pages, places = planning.workspace((2, capacity), torch.int64).zero_()
+    pages[: len(request)] = batch.block_table[request, position // page_size]
+    places[: len(request)] = position % page_size
+    return pages, places

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from importlib import metadata
 from operator import attrgetter
-from typing import Any
+from typing import Any, Literal
 
 import torch
 
@@ -36,14 +36,45 @@ def on_gfx950() -> bool:
     return target is not None and target.arch == "gfx950"
 
 
+def require_gpu(vendor: Literal["AMD", "NVIDIA"] | None = None) -> None:
+    target = card()
+    if target is None or vendor == ("NVIDIA" if target.is_amd else "AMD"):
+        raise RuntimeError(f"its kernels need {f'an {vendor}' if vendor else 'a'} GPU")
+
+
+@dataclass(frozen=True)
+class Requirement:
+    """Modules that only some releases of a library have."""
+
+    modules: tuple[str, ...]
+    release: str  # the one to install, in words
+
+    def unmet(self) -> str | None:
+        absent = next((module for module in self.modules if not _imports(module)), None)
+        return absent and f"it needs {self.release}, and {absent} is not installed"
+
+
+def _imports(module: str) -> bool:
+    """False only if it is absent. One that is there but broken raises."""
+    try:
+        importlib.import_module(module)
+    except ModuleNotFoundError as problem:
+        if not f"{module}.".startswith(f"{problem.name}."):
+            raise
+        return False
+    return True
+
+
 @dataclass(frozen=True)
 class Adapter:
-    """One operation. The function and its planner have the names that the protocol gives them."""
+    """One operation. Its function and hooks have the names that the protocol gives them."""
 
     function: Callable[..., Any]
     calls: tuple[str, ...]  # dotted names
     scope: Scope
     planner: Callable[..., Any] | None = None
+    packer: Callable[..., Any] | None = None
+    requires: Requirement | None = None  # without it, the backend lacks the operation
 
 
 @dataclass(frozen=True)
@@ -54,12 +85,8 @@ class Library:
     switches: tuple[str, ...]
 
     def require(self) -> None:
-        try:
-            importlib.import_module(self.package)
-        except ModuleNotFoundError as problem:
-            if not f"{self.package}.".startswith(f"{problem.name}."):
-                raise
-            raise ImportError(f"it needs {self.title}, which is not installed") from None
+        if not _imports(self.package):
+            raise ImportError(f"it needs {self.title}, which is not installed")
 
     def version(self) -> str:
         try:
@@ -79,13 +106,17 @@ class Peer:
         self.switches = self.library.switches
         self.supports: dict[str, Scope] = {}
         self.entry_points: dict[str, tuple[str, ...]] = {}
+        self.why_left_out: dict[str, str] = {}
         for adapter in self.adapters():
+            operation = adapter.function.__name__
+            if adapter.requires and (reason := adapter.requires.unmet()):
+                self.why_left_out[operation] = reason
+                continue
             for name in adapter.calls:
                 entry(name)  # a broken install is one error now, and not a failure of every case
-            operation = adapter.function.__name__
             self.supports[operation] = adapter.scope
             self.entry_points[operation] = adapter.calls
-            for function in filter(None, (adapter.function, adapter.planner)):
+            for function in filter(None, (adapter.function, adapter.planner, adapter.packer)):
                 setattr(self, function.__name__, function)
 
     def adapters(self) -> Iterable[Adapter]:

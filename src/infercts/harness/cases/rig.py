@@ -5,7 +5,7 @@ import hashlib
 import sys
 import time
 import traceback
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
@@ -73,12 +73,14 @@ class Rig:
         """The operation's scope. The case ends here if the backend lacks the operation."""
         self.operation = operation
         if operation not in self.run.backend.scopes:
-            self.skip(Outcome.OUT_OF_SCOPE, f"the backend has no {operation}")
+            absent = f"the backend has no {operation}"
+            self.skip(Outcome.OUT_OF_SCOPE, self.run.backend.explained(absent, [operation]))
         return self.run.backend.scopes[operation]
 
-    def require_in_scope(self, outside: Iterable[str]) -> None:
+    def require_in_scope(self, outside: Collection[str]) -> None:
         if listed := ", ".join(outside):
-            self.skip(Outcome.OUT_OF_SCOPE, f"the backend's {self.operation} leaves out {listed}")
+            narrow = f"the backend's {self.operation} leaves out {listed}"
+            self.skip(Outcome.OUT_OF_SCOPE, self.run.backend.explained(narrow, outside))
 
     def trial(
         self,

@@ -1,12 +1,12 @@
-"""The backend that calls an installed aiter, AMD's kernel library."""
+"""The backends that call an installed aiter, AMD's kernel library."""
 
 from collections.abc import Iterator
 
-from infercts.backends.peers.aiter_ops import attention, indexer
-from infercts.backends.peers.library import Adapter, Library, Peer, card, on_gfx950
+from infercts.backends.peers.aiter_ops import attention, flash, indexer
+from infercts.backends.peers.library import Adapter, Library, Peer, card, on_gfx950, require_gpu
 
 
-class Default(Peer):
+class _AiterPeer(Peer):
     # PyPI's `aiter` is another project, which has no `ops`.
     library = Library(
         "aiter (github.com/ROCm/aiter)",
@@ -15,6 +15,8 @@ class Default(Peer):
         switches=("AITER_TRITON_ONLY", "CU_NUM"),
     )
 
+
+class Triton(_AiterPeer):
     def adapters(self) -> Iterator[Adapter]:
         target = card()
         if target and not target.is_amd:  # its launches pass options that only AMD's Triton knows
@@ -22,3 +24,9 @@ class Default(Peer):
         yield attention.ADAPTER
         if on_gfx950():
             yield from (indexer.K_STORE, indexer.Q_QUANTIZE, indexer.LOGITS)
+
+
+class Flash(_AiterPeer):
+    def adapters(self) -> Iterator[Adapter]:
+        require_gpu("AMD")
+        yield flash.ADAPTER

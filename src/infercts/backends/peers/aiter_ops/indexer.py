@@ -3,13 +3,17 @@
 import torch
 from torch import Tensor
 
-from infercts.backends.peers.library import Adapter, entry
+from infercts.backends.peers.library import Adapter, Requirement, entry
 from infercts.protocol import IndexerBatch, IndexerQueries, PageLayout, Planning, Scope, Selection
 
 _K_STORE = "aiter.ops.triton.fusions.k_norm_rope_mxfp4_cache.k_norm_rope_mxfp4_cache"
 _Q_QUANT = "aiter.ops.triton.rope.q_rope_mxfp4_quant.q_rope_mxfp4_quant"
 _LOGITS = "aiter.ops.triton.attention.pa_mqa_logits_mxfp4.paged_mxfp4_mqa_logits"
 _CHUNK_BYTES, _WAVE_LANES = 16, 64
+MXFP4_MODULES = Requirement(
+    tuple(name.rpartition(".")[0] for name in (_K_STORE, _Q_QUANT, _LOGITS)),
+    "an aiter newer than v0.1.20.post1, such as commit 4b44df60",
+)
 
 
 def indexer_k_store(
@@ -79,11 +83,13 @@ def indexer_logits(
 
 # Each launcher checks for unit last strides. That of the logits also asserts that a row's heads
 # are packed, and are a power of two.
-K_STORE = Adapter(indexer_k_store, (_K_STORE,), Scope(without=("odd-strides",)))
-Q_QUANTIZE = Adapter(indexer_q_quantize, (_Q_QUANT,), Scope(without=("odd-strides",)))
+_SCOPE = Scope(without=("odd-strides",))
+K_STORE = Adapter(indexer_k_store, (_K_STORE,), _SCOPE, requires=MXFP4_MODULES)
+Q_QUANTIZE = Adapter(indexer_q_quantize, (_Q_QUANT,), _SCOPE, requires=MXFP4_MODULES)
 LOGITS = Adapter(
     indexer_logits,
     (_LOGITS,),
     Scope(without=("odd-strides", "strided-io", "other-head-counts")),
     plan_indexer,
+    requires=MXFP4_MODULES,
 )

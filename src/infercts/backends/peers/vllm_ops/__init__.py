@@ -1,59 +1,98 @@
-"""The backends that call an installed vLLM, written against version 0.35.0."""
+"""The backends that call an installed vLLM, of version 0.35.0 or 0.36.0."""
 
 from collections.abc import Iterator
 
-from infercts.backends.peers.library import Adapter, Library, Peer, card, entry, on_gfx950
-from infercts.backends.peers.vllm_ops import attention, flash, layers, sconv, topk, writers
+from infercts.backends.peers.library import (
+    Adapter,
+    Library,
+    Peer,
+    card,
+    entry,
+    on_gfx950,
+    require_gpu,
+)
+from infercts.backends.peers.vllm_ops import (
+    attention,
+    choice,
+    flash,
+    layers,
+    rocm,
+    sconv,
+    topk,
+    writers,
+)
+
+_SWITCHES = (
+    "VLLM_BATCH_INVARIANT",
+    "VLLM_ROCM_FP8_MFMA_PAGE_ATTN",
+    "VLLM_ROCM_USE_AITER",
+    "VLLM_ROCM_USE_AITER_MHA",
+)
 
 
 class _VllmPeer(Peer):
-    library = Library("vLLM", "vllm", "vllm", switches=("VLLM_BATCH_INVARIANT",))
+    library = Library("vLLM", "vllm", "vllm", _SWITCHES)
 
 
-class Default(_VllmPeer):
+def _beside_attention() -> Iterator[Adapter]:
+    if not entry("vllm.triton_utils.HAS_TRITON"):
+        raise RuntimeError("vLLM has turned Triton off; with no GPU, set CUDA_VISIBLE_DEVICES=")
+    yield from (sconv.METADATA, sconv.CONVOLUTION)
+    if target := card():
+        yield topk.decode_adapter("per_row" if target.is_amd else "auto")
+    if on_gfx950():
+        yield from (writers.K_STORE, writers.Q_QUANTIZE, layers.ADAPTER)
+
+
+class Triton(_VllmPeer):
     """What vLLM runs once it is told to use Triton attention."""
 
     def adapters(self) -> Iterator[Adapter]:
-        if not entry("vllm.triton_utils.HAS_TRITON"):
-            raise RuntimeError("vLLM has turned Triton off; with no GPU, set CUDA_VISIBLE_DEVICES=")
-        yield from (attention.ADAPTER, sconv.METADATA, sconv.CONVOLUTION)
-        if target := card():
-            yield topk.decode_adapter("per_row" if target.is_amd else "auto")
-        if on_gfx950():
-            yield from (writers.K_STORE, writers.Q_QUANTIZE, layers.ADAPTER)
+        yield from _beside_attention()
+        yield attention.ADAPTER
+
+
+class Default(_VllmPeer):
+    """What vLLM runs on this card if it is told nothing."""
+
+    def adapters(self) -> Iterator[Adapter]:
+        require_gpu()
+        adapter, self.why_left_out = choice.default_attention()
+        yield adapter
+        yield from _beside_attention()
+
+
+class Rocm(_VllmPeer):
+    def adapters(self) -> Iterator[Adapter]:
+        require_gpu("AMD")
+        yield rocm.ADAPTER
 
 
 class Flash(_VllmPeer):
     def adapters(self) -> Iterator[Adapter]:
-        _require_gpu(nvidia=True)
+        require_gpu("NVIDIA")
         yield flash.adapter(sinks=False)
 
 
 class FlashSinks(_VllmPeer):
     def adapters(self) -> Iterator[Adapter]:
-        _require_gpu(nvidia=True)
+        require_gpu("NVIDIA")
         yield flash.adapter(sinks=True)
 
 
 class PersistentTopk(_VllmPeer):
     def adapters(self) -> Iterator[Adapter]:
-        _require_gpu()
+        require_gpu()
         yield topk.decode_adapter("persistent")
 
 
 class RowTopk(_VllmPeer):
     def adapters(self) -> Iterator[Adapter]:
-        _require_gpu()
+        require_gpu()
         yield topk.decode_adapter("per_row")
 
 
 class PrefillTopk(_VllmPeer):
     def adapters(self) -> Iterator[Adapter]:
-        _require_gpu()
+        require_gpu()
         yield topk.prefill_adapter()
-
-
-def _require_gpu(nvidia: bool = False) -> None:
-    target = card()
-    if target is None or (nvidia and target.is_amd):
-        raise RuntimeError(f"its kernels need {'an NVIDIA' if nvidia else 'a'} GPU")

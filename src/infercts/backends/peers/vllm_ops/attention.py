@@ -7,6 +7,7 @@ from torch import Tensor
 
 from infercts.backends.peers.attention import varlen_arguments
 from infercts.backends.peers.library import Adapter, entry
+from infercts.kernels.attention.plan import most_requests_with_64_segments
 from infercts.protocol import AttentionBatch, Planning, Scope, Scoring
 
 _STANDARD = "vllm.v1.attention.ops.triton_unified_attention.unified_attention"
@@ -28,7 +29,7 @@ def plan_attention(
     (tokens, heads, _), (kv_heads, v_size) = q.shape, v_cache.shape[2:]
     requests, target = len(batch.seq_lens), planning.target
     if planning.splits is None:  # what vLLM's metadata builder would give
-        has_room = target.arch == "sm_120" and 16 * kv_heads * requests < target.compute_units
+        has_room = requests <= most_requests_with_64_segments(target, kv_heads)
         segments, threshold = 64 if has_room else 16, _FULL_GRID // kv_heads
     else:
         segments, threshold = _power_of_two(planning.splits), requests * _LONGEST_SPLIT_QUERY

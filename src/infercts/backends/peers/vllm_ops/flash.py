@@ -7,13 +7,13 @@ from torch import Tensor
 
 from infercts.backends.peers.attention import varlen_arguments
 from infercts.backends.peers.library import Adapter, entry
-from infercts.protocol import AttentionBatch, Planning, Scope, Scoring, Unsupported
+from infercts.protocol import AttentionBatch, Limit, Planning, Scope, Scoring
 
 _ATTENTION = "vllm.vllm_flash_attn.flash_attn_varlen_func"
 _VERSION = "vllm.v1.attention.backends.fa_utils.get_flash_attn_version"
 _KERNELS = {2: ("torch.ops._vllm_fa2_C.varlen_fwd",), 3: ("torch.ops._vllm_fa3_C.fwd",)}
 _HEAD_SIZES = tuple(range(8, 257, 8))
-_MOST_HEADS_WITH_SINKS = 64
+_HEADS_WITH_SINKS = Limit(most=64, when="sinks")
 
 
 def plan_attention(
@@ -31,8 +31,6 @@ def plan_attention(
     step = {"fa_version": version, "num_splits": int(splits == 1) if version == 2 else splits}
     if sinks is not None:
         step["s_aux"] = planning.workspace(sinks.shape, torch.bfloat16).copy_(sinks)
-        if len(sinks) > _MOST_HEADS_WITH_SINKS or not torch.equal(step["s_aux"].float(), sinks):
-            raise Unsupported(f"it takes up to {_MOST_HEADS_WITH_SINKS} sinks, exact in bf16")
     return step
 
 
@@ -57,7 +55,12 @@ def adapter(sinks: bool) -> Adapter:
     # It checks for unit last strides, and reads an fp8 cache only with fp8 queries.
     without: tuple[str, ...] = "odd-strides", "fp8-cache"
     if sinks:
-        scope = Scope(dtypes=("bfloat16",), head_sizes=_HEAD_SIZES, without=(*without, "diffkv"))
+        scope = Scope(
+            dtypes=("bfloat16",),
+            head_sizes=_HEAD_SIZES,
+            sizes={"heads": _HEADS_WITH_SINKS},
+            without=(*without, "diffkv"),
+        )
     else:
         pairs = {2: (), 3: ((192, 128), (64, 128))}.get(version, ((192, 128),))
         without += ("sinks",) if pairs else ("sinks", "diffkv")

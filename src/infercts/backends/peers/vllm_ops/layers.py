@@ -4,6 +4,7 @@ from typing import Any
 
 from torch import Tensor
 
+from infercts.backends.peers.aiter_ops.indexer import MXFP4_MODULES
 from infercts.backends.peers.library import Adapter, entry
 from infercts.backends.peers.vllm_ops.layer_plan import layer_width, plan_indexer
 from infercts.protocol import IndexerBatch, IndexerQueries, PageLayout, Scope, Selection
@@ -44,14 +45,26 @@ def indexer_layer(
         if role == "dense" or selection.candidates is None:
             entry(_DENSE)(**arguments)
         elif role == "source":
+            _forget_candidates(step)
             entry(_DENSE)(**arguments, **pool, candidate_write=True)
         else:
             columns = selection.candidates.shape[1] * selection.block
             entry(_CONSUMER)(**arguments, **pool, num_candidate_cols=columns)
 
 
+def _forget_candidates(step: Any) -> None:
+    """vLLM's models have one source, so its first consumer resolves the candidates for good."""
+    step.decode_gather = None
+    for launch in step.gather_launches:
+        launch.pool = None
+
+
 # aiter's logits assert that a row's heads are packed, and are a power of two.
 _WITHOUT = "natural", "other-head-counts", "strided-io", "odd-strides"
 ADAPTER = Adapter(
-    indexer_layer, (_DENSE, _CONSUMER), Scope(page_sizes=(64, 128), without=_WITHOUT), plan_indexer
+    indexer_layer,
+    (_DENSE, _CONSUMER),
+    Scope(page_sizes=(64, 128), without=_WITHOUT),
+    plan_indexer,
+    requires=MXFP4_MODULES,
 )

@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor
 
+from infercts.backends.peers.aiter_ops.indexer import MXFP4_MODULES
 from infercts.backends.peers.library import Adapter, entry
 from infercts.protocol import IndexerQueries, PageLayout, Scope
 
@@ -37,8 +38,13 @@ def indexer_q_quantize(
     return IndexerQueries(values=values, scales=scales[..., None].view(torch.uint8), weights=scaled)
 
 
-K_STORE = Adapter(indexer_k_store, (_K_STORE,), Scope(without=("natural", "odd-strides")))
+K_STORE = Adapter(
+    indexer_k_store, (_K_STORE,), Scope(without=("natural", "odd-strides")), requires=MXFP4_MODULES
+)
 # It returns a head's scales as one int32.
 Q_QUANTIZE = Adapter(
-    indexer_q_quantize, (_Q_QUANT,), Scope(head_sizes=(128,), without=("odd-strides",))
+    indexer_q_quantize,
+    (_Q_QUANT,),
+    Scope(head_sizes=(128,), without=("odd-strides",)),
+    requires=MXFP4_MODULES,
 )

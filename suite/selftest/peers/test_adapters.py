@@ -1,0 +1,110 @@
+"""The adapters' own work, with plain torch in place of kernels that need a card."""
+
+import sys
+from types import ModuleType, SimpleNamespace
+
+import pytest
+import torch
+
+from infercts import AttentionBatch, Scoring
+from infercts.backends import load_backend
+from infercts.backends.peers import flashinfer_ops, library
+from infercts.backends.peers.aiter_ops import flash, indexer
+from infercts.errors import InputError
+from infercts.targets import target_named
+from suite.attention import test_serving as serving
+from suite.batching import int32
+from suite.naming import named
+from suite.selftest.backends.right import Right
+
+pytestmark = pytest.mark.selftest
+
+
+def paged_attention_v1(out, scratch, q, k, v, **given):
+    lengths, table = given["context_lens"], given["block_tables"]
+    batch = AttentionBatch(given["cu_query_lens"], lengths, table, 1, given["max_context_len"])
+    scoring = Scoring(given["scale"], given["sliding_window"] or None, given["logits_soft_cap"])
+    Right().paged_attention(q, k, v, out, batch, scoring, None)
+
+
+def flash_attn_varlen_func(q, k, v, **given):
+    """Each key is a page of its own."""
+    starts, longest = given["cu_seqlens_k"], given["max_seqlen_k"]
+    table = starts[:-1, None] + torch.arange(longest, device=q.device)
+    batch = AttentionBatch(given["cu_seqlens_q"], starts.diff(), table, 0, longest)
+    window = given["window_size"][0] + 1 or None
+    scoring = Scoring(given["softmax_scale"], window, given["logits_soft_cap"])
+    Right().paged_attention(q, k[:, None], v[:, None], given["out"], batch, scoring, None)
+
+
+@pytest.fixture
+def install_aiter(monkeypatch):
+    """Puts a made-up aiter with these functions on a gfx950."""
+
+    def install(*dotted_names):
+        for dotted in dotted_names:
+            *path, function = dotted.split(".")
+            for name in (".".join(path[:end]) for end in range(1, len(path) + 1)):
+                monkeypatch.setitem(sys.modules, name, modules.setdefault(name, ModuleType(name)))
+            setattr(modules[name], function, globals().get(function, print))
+
+    modules = {}
+    card = SimpleNamespace(target=target_named("cdna4"))
+    monkeypatch.setattr(library, "detect_card", lambda: card)
+    monkeypatch.setattr(library, "os", SimpleNamespace(environ={}))
+    library.entry.cache_clear()
+    yield install
+    library.entry.cache_clear()
+
+
+@named("requests", {"decode": ((1, 300), (1, 33)), "mixed": ((1, 150), (18, 130), (2, 2))})
+@named("scoring", {"plain": {}, "window": {"window": 20}, "softcap": {"softcap": 2.5}})
+def test_aiter_fa_gets_the_keys_that_its_queries_see(rig_with, install_aiter, requests, scoring):
+    install_aiter(*flash.ADAPTER.calls)
+    rig = rig_with("aiter-fa")
+    case = serving.BASE.but(requests=requests, pattern="needles", **scoring)
+    serving.check_attention(rig, case)
+    assert rig.bound_used > 0
+
+
+ATTENTION = "aiter.ops.triton.attention.unified_attention.unified_attention"
+MXFP4 = indexer.K_STORE.calls + indexer.Q_QUANTIZE.calls + indexer.LOGITS.calls
+
+
+def test_aiter_without_mxfp4_still_loads_and_names_the_release(rig_with, install_aiter):
+    install_aiter(ATTENTION)
+    rig = rig_with("aiter")
+    assert list(rig.run.backend.scopes) == ["paged_attention"]
+    with pytest.raises(pytest.skip.Exception, match=r"needs an aiter newer than v0\.1\.20\.post1"):
+        rig.scope("indexer_logits")
+
+
+def test_aiter_with_mxfp4_has_the_indexer(install_aiter):
+    install_aiter(ATTENTION, *MXFP4)
+    loaded = load_backend("aiter")
+    assert {"indexer_k_store", "indexer_q_quantize", "indexer_logits"} < loaded.scopes.keys()
+    assert not loaded.why_left_out
+
+
+def test_broken_module_is_an_error_and_not_a_narrower_scope(install_aiter, tmp_path):
+    install_aiter(ATTENTION, *MXFP4[:2])
+    (tmp_path / "pa_mqa_logits_mxfp4.py").write_text("import absent_library")
+    sys.modules["aiter.ops.triton.attention"].__path__ = [str(tmp_path)]
+    with pytest.raises(InputError, match="absent_library"):
+        load_backend("aiter")
+
+
+@pytest.mark.parametrize(
+    ("decode_rows", "want"),
+    [
+        (0, ([0, 2, 2, 3], [7, 3, 5], [1, 16, 16])),
+        (4, ([0, 2, 3, 3, 3], [7, 3, 5], [1, 16, 16, 16])),
+    ],
+    ids=["prefill", "decode"],
+)
+def test_flashinfer_gets_no_pages_for_a_request_without_rows(decode_rows, want):
+    table = int32([[7, 3, 0], [9, 0, 0], [5, 0, 0]])
+    batch = AttentionBatch(int32([0, 1, 1, 2]), int32([17, 4, 16]), table, 1, 17)
+    lists = flashinfer_ops._page_lists(batch, 16, decode_rows)
+    assert tuple(part.tolist() for part in lists) == want
+    assert {part.dtype for part in lists} == {torch.int32}
