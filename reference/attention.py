@@ -30,11 +30,15 @@ def attention(
     window: int | None = None,
     softcap: float | None = None,
     sinks: Tensor | None = None,
+    *,
+    rounded_partials: bool = False,
+    v_descale: float | None = None,
 ) -> tuple[Tensor, Tensor]:
     """The exact output [n, Hq, Dv], and how far from it a kernel that works in `dtype` may be.
 
     All is float64: q [n, Hq, Dk] are the last n of the L tokens of k [L, Hkv, Dk] and
-    v [L, Hkv, Dv], and sinks is [Hq].
+    v [L, Hkv, Dv], and sinks is [Hq]. With `rounded_partials`, the kernel may keep partial outputs
+    in `dtype`. `v_descale` is the factor that v already includes, if it was stored in fp8.
     """
     group = q.shape[1] // k.shape[1]
     position = torch.arange(len(k) - len(q), len(k))[:, None, None]
@@ -67,6 +71,8 @@ def attention(
         error += (visible.sum(-1, True) / 8 + 32) * FP32_STEP * values.mean_size
         if (rounding := _dequantisation_error(head_v, dtype)) is not None:
             error += p @ rounding.abs()
+        if rounded_partials:
+            error += _partials_error(values, error, dtype, v_descale)
         outs.append(out)
         bounds.append(after_rounding(out, error, dtype))
     return torch.cat(outs, 1), torch.cat(bounds, 1)
@@ -103,6 +109,22 @@ def _output_error(p: Tensor, slack: Tensor, values: _Values, dtype: torch.dtype)
     from_rounding = roundoff * torch.maximum(values.mean_size, distance)
     lost = p.clamp(max=max(roundoff * torch.finfo(dtype).smallest_normal, FP32_TINY))
     return from_scores + from_rounding * (1 + 2 * roundoff) + values.distance(lost)
+
+
+def _partials_error(
+    values: _Values, error: Tensor, dtype: torch.dtype, v_descale: float | None
+) -> Tensor:
+    """From rounding each split's output, and from rounding their merge before it is descaled.
+
+    The merge weighs split s by its share w of the probability, and w * |its output| is at most the
+    sum of p * |v| over its keys. So the term is the same for any number of splits.
+    """
+    roundoff = unit_roundoff(dtype)
+    underflow = roundoff * torch.finfo(dtype).smallest_normal * max(v_descale or 1, 1)
+    of_splits = roundoff * (values.mean_size + error) + underflow
+    if v_descale is None:
+        return of_splits
+    return of_splits + roundoff * (values.mean.abs() + error + of_splits) + underflow
 
 
 def _is_power_of_two(count: Tensor) -> Tensor:
