@@ -1,11 +1,12 @@
 """Puts K and V pages into device memory, in the layouts that engines use."""
 
 import math
+from dataclasses import replace
 
 import torch
 
-from infercts.harness.cases.memory import Layout, first_far_page
 from infercts.protocol import Condition
+from suite.common.paging import pool_layout
 
 _HEADS_FIRST = (2, 1, 3)  # [pages, Hkv, page size, D] in memory
 _COLUMNS_FIRST = (2, 3, 1)  # [pages, Hkv, D, page size]
@@ -18,17 +19,15 @@ def place_caches(stage, case, k, v, pack=None):
     """
     if pack:
         k, v = (packed.cpu() for packed in pack(k.to(stage.device), v.to(stage.device)))
-    far = case.far == "cache" and Condition.HUGE_OFFSETS in stage and not case.first_page
     odd = Condition.ODD_STRIDES in stage and not pack
+    smaller_page = min(k[0], v[0], key=torch.numel)
+    usual = pool_layout(stage, smaller_page, case.far == "cache", case.first_page, padded=True)
+    usual = replace(usual, odd=odd)
     if Condition.STRIDED_CACHE not in stage:
-        first = min(first_far_page(k[0]), first_far_page(v[0])) if far else case.first_page
-        layout = Layout(odd=odd, first_row=first)
-        return stage.place("k_cache", k, layout), stage.place("v_cache", v, layout), first
+        return stage.place("k_cache", k, usual), stage.place("v_cache", v, usual), usual.first_row
 
-    def place(name, values, order=None, far=far, dense_rows=False):
-        layout = Layout(
-            order, padded=True, dense_rows=dense_rows, odd=odd, far=far, first_row=case.first_page
-        )
+    def place(name, values, order=None, **changes):
+        layout = replace(usual, order=order, **changes)
         turns = odd and case.pool == "separate"
         return stage.place(name, values, stage.odd_form(layout, values) if turns else layout)
 

@@ -3,7 +3,11 @@
 from typing import Literal
 
 from infercts.protocol import Needs
-from suite.drawing import DTYPES, ServingCase, draw_serving, inside
+from suite.common.batching import (
+    Requests,
+)
+from suite.common.case import ServingCase
+from suite.common.drawing import DTYPES, draw_serving, inside
 
 LONGEST_VERIFY = 16  # a longer query is a prefill
 _MOST_INTERPRETED_KEYS = 10_000
@@ -12,7 +16,7 @@ PAGE_SIZES = (16, 32, 48, 64, 256)
 
 
 class AttentionCase(ServingCase, frozen=True, kw_only=True):
-    requests: tuple[tuple[int, int], ...]  # (new tokens, keys with those included)
+    requests: Requests
     pattern: str = "needles"  # a function of suite.attention.patterns
     heads: tuple[int, int] = (8, 2)  # query, KV
     # None leaves these three to the backend's scope.
@@ -52,15 +56,19 @@ class AttentionCase(ServingCase, frozen=True, kw_only=True):
         keys += self.forgotten  # a kernel may walk over them
         return keys * self.heads[1] > _MOST_INTERPRETED_KEYS or len(self.requests) > 40
 
-    def settled(self, scope):
-        """With each open choice made inside the scope."""
+    def settled(self, context):
+        scope = context.scope
         return self.but(
             head_size=self.head_size or _head_sizes(scope)[0],
             dtype=self.dtype or inside(DTYPES, scope.dtypes)[0],
             page_size=self.page_size or inside(PAGE_SIZES, scope.page_sizes)[0],
         )
 
-    def outside(self, scope):
+    def unavailable_on(self, target):
+        return f"{target.arch} has no fp8" if self.fp8 and target.fp8 is None else None
+
+    @property
+    def needs(self):
         uses = {
             "multi-query": any(1 < new <= LONGEST_VERIFY for new, _ in self.requests),
             "prefill": self.longest_query > LONGEST_VERIFY,
@@ -71,7 +79,6 @@ class AttentionCase(ServingCase, frozen=True, kw_only=True):
             "sinks": self.sinks,
             "empty-requests": any(not new for new, _ in self.requests),
         }
-        features = [name for name, used in uses.items() if used] + [c.value for c in self.also]
         sizes = {
             "heads": self.heads[0],
             "kv_heads": self.heads[1],
@@ -80,8 +87,7 @@ class AttentionCase(ServingCase, frozen=True, kw_only=True):
             "query_len": self.longest_query,
             "seq_len": self.forgotten + max((keys for _, keys in self.requests), default=0),
         }
-        needs = Needs(features, self.dtype, self.head_size, self.page_size, sizes=sizes)
-        return scope.leaves_out(needs)
+        return Needs(self.features(uses), self.dtype, self.head_size, self.page_size, sizes=sizes)
 
 
 def _head_sizes(scope):
@@ -89,8 +95,9 @@ def _head_sizes(scope):
     return [s for s in sizes if isinstance(s, int) or "diffkv" not in scope.without] or sizes
 
 
-def draw_case(choose, scope, *, long=False, fp8=True):
+def draw_case(choose, context, long=False):
     """`choose` picks from a list, whose simplest option comes first."""
+    scope = context.scope
 
     def optional(feature, absent, *options):
         return absent if feature in scope.without else choose([absent, absent, *options])
@@ -114,7 +121,7 @@ def draw_case(choose, scope, *, long=False, fp8=True):
         head_size=choose(_head_sizes(scope)),
         dtype=choose(inside(DTYPES, scope.dtypes)),
         page_size=choose(inside(PAGE_SIZES, scope.page_sizes)),
-        fp8=optional("fp8-cache", False, fp8),
+        fp8=optional("fp8-cache", False, context.target.fp8 is not None),
         window=optional("window", None, choose(range(1, 3000 if long else 150))),
         softcap=optional("softcap", None, choose([30.0, 2.5])),
         sinks=optional("sinks", False, True),

@@ -27,9 +27,14 @@ def _vectors(draws, tokens, heads, size):
 
 
 def _by_row(q, values):
-    """`values` dealt out over q's (token, head) rows, as [n, Hq]."""
+    """`values` repeated over q's (token, head) rows, as [n, Hq]."""
     turn = torch.arange(len(q))[:, None] + torch.arange(q.shape[1])
     return torch.tensor(values, dtype=torch.float64)[turn % len(values)]
+
+
+def normal(case, draws, new, keys, scale):
+    """What a kernel's own unit tests use."""
+    return normal_operands(case, draws, new, keys)
 
 
 def noise(case, draws, new, keys, scale):
@@ -137,5 +142,7 @@ def saturated(case, draws, new, keys, scale):
 
 PATTERNS = {
     pattern.__name__: pattern
-    for pattern in (noise, needles, census, ramp, sunken, offset, mean, extremes, saturated)
-}
+    for pattern in (
+        normal, noise, needles, census, ramp, sunken, offset, mean, extremes, saturated
+    )
+}  # fmt: skip

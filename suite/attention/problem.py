@@ -1,22 +1,23 @@
 """A case's numbers and its right answer, which no serving condition changes."""
 
 import math
-from functools import cached_property
 
 import torch
 
 from reference.attention import attention
 from suite.attention.patterns import PATTERNS
-from suite.drawing import Draws
+from suite.common.batching import locate_row
+from suite.common.drawing import Draws
 
 _ORACLE_TOKENS = 64  # at a time, so that a long prefill's scores stay in the host's caches
 
 
 class Problem:
-    def __init__(self, case, seed, fp8_flavour):
-        self.case, self.seed = case, seed
+    def __init__(self, case, seed, context):
+        self.case, self.seed, self._answers = case, seed, {}
+        fp8, self._scope = context.target.fp8, context.scope
         self.dtype = getattr(torch, case.dtype)
-        self.cache_dtype = getattr(torch, f"float8_{fp8_flavour}") if case.fp8 else self.dtype
+        self.cache_dtype = getattr(torch, f"float8_{fp8}") if case.fp8 else self.dtype
         draws = Draws(seed)
         # Never the usual 1 / sqrt(Dk), which a kernel could assume.
         self.scale = case.scale or draws.python.choice([0.8, 1.15]) / math.sqrt(case.sizes[0])
@@ -46,7 +47,7 @@ class Problem:
         return stored, torch.tensor(descale, dtype=torch.float32)
 
     def _draw_sinks(self, draws):
-        """Most take a fair share of the last row's weight. One takes none of it, and one all."""
+        """Most take a fair part of the last row's weight. One takes none of it, and one all."""
         case, (query_heads, kv_heads) = self.case, self.case.heads
         k = _real(self.k[0], self.k_descale)[-(case.window or len(self.k[0])) :]
         q = self.q[0][-1].double().view(kv_heads, query_heads // kv_heads, -1)
@@ -60,28 +61,36 @@ class Problem:
             sinks[::5], sinks[1::5], sinks[2::5] = -torch.inf, -30_000, 30_000
         return sinks.to(self.dtype).float()  # a model's own type, in which some kernels take them
 
-    @cached_property
-    def answer(self):
+    def answer(self, scale, window):
         """The exact output of all real tokens, and its bound."""
+        if (scale, window) not in self._answers:
+            self._answers[scale, window] = self._answer(scale, window)
+        return self._answers[scale, window]
+
+    def _answer(self, scale, window):
         sinks = None if self.sinks is None else self.sinks.double()
-        scoring = self.scale, self.case.window, self.case.softcap, sinks
-        answers = []
+        scoring = scale, window, self.case.softcap, sinks
+        answers, allowed = [], allowances(self._scope, self.v_descale)
         for q, stored_k, stored_v in zip(self.q, self.k, self.v, strict=True):
             k, v = _real(stored_k, self.k_descale), _real(stored_v, self.v_descale)
             seen = len(k) - len(q)
             for rows in q.double().split(_ORACLE_TOKENS):
                 seen += len(rows)
-                answers.append(attention(rows, k[:seen], v[:seen], self.dtype, *scoring))
+                answers.append(attention(rows, k[:seen], v[:seen], self.dtype, *scoring, **allowed))
         return tuple(torch.cat(parts) for parts in zip(*answers, strict=True))
 
     def locate(self, index):
-        token, head, column = index
-        for request, (new, keys) in enumerate(self.case.requests):
-            if token < new:
-                position = self.case.forgotten + keys - new + token
-                return f"request {request}, position {position}, head {head}, column {column}"
-            token -= new
-        raise IndexError(index)
+        row, head, column = index
+        token = locate_row(self.case.requests, row, self.case.forgotten)
+        return f"{token}, head {head}, column {column}"
+
+
+def allowances(scope, v_descale):
+    """The oracle's options for the roundings that a backend declares."""
+    return {
+        "rounded_partials": "16-bit-partials" in scope.roundings,
+        "v_descale": None if v_descale is None else float(v_descale),
+    }
 
 
 def _real(stored, descale):

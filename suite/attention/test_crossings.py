@@ -6,7 +6,8 @@ Kernels switch tiles and code paths on these, so a fault may live in a single co
 import pytest
 
 from suite.attention.case import AttentionCase as Case
-from suite.attention.step import check_attention
+from suite.attention.operations import ATTENTION
+from suite.common.operation import check
 from suite.naming import named
 
 pytestmark = [
@@ -37,10 +38,10 @@ SCORED = {"pattern": "noise", "window": 150, "softcap": 8.0, "sinks": True}
     | {"192-128": (192, 128), "576-512": (576, 512)},
 )
 def test_head_size(rig, step, head_size, fields):
-    check_attention(rig, step.but(head_size=head_size, **fields), large=True)
+    check(rig, ATTENTION, step.but(head_size=head_size, **fields), large=True)
 
 
 @named("fields", {"bare": {}, **FEATURES})
 @pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
 def test_feature(rig, step, dtype, fields):
-    check_attention(rig, step.but(dtype=dtype, pattern="noise", **fields), large=True)
+    check(rig, ATTENTION, step.but(dtype=dtype, pattern="noise", **fields), large=True)

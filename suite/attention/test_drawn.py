@@ -1,50 +1,41 @@
 """Paged attention across all features at once: seeded draws, and Hypothesis beside them."""
 
 import random
-from functools import partial
 
 import pytest
 
-from infercts.harness.cases.explore import explore
+from infercts.harness.cases.explore import Property
 from infercts.protocol import Condition
-from suite.attention.case import AttentionCase, draw_case
-from suite.attention.step import check_attention
+from suite.attention.case import AttentionCase
+from suite.attention.operations import ATTENTION
+from suite.common.operation import check
+from suite.common.properties import check_drawn, matches_the_oracle, property_test, seeded_test
 
 pytestmark = pytest.mark.attention
 
-
-def drawer(rig, **options):
-    scope = rig.scope("paged_attention")
-    return partial(draw_case, scope=scope, fp8=rig.target.fp8 is not None, **options)
-
-
-@pytest.mark.parametrize("draw", range(24))
-def test_seeded(rig, draw):
-    check_attention(rig, drawer(rig)(random.Random(rig.seed).choice))
+test_seeded = seeded_test(ATTENTION, 24)
+test_any_step_matches_the_oracle = property_test(matches_the_oracle(ATTENTION))
 
 
 @pytest.mark.parametrize("draw", range(12))
 def test_seeded_long(rig, draw):
-    check_attention(rig, drawer(rig, long=True)(random.Random(rig.seed).choice), large=True)
+    check_drawn(rig, ATTENTION, large=True, long=True)
 
 
-def test_any_step_matches_the_oracle(rig):
-    explore(rig, AttentionCase, drawer(rig), partial(check_attention, rig))
-
-
-def test_any_split_count_counts_every_key_once(rig):
+def draw_split(rig, choose):
     windows = [None] if "window" in rig.scope("paged_attention").without else [None, 100, 333]
+    return AttentionCase(
+        requests=((1, choose(range(1, 700))),),
+        heads=(4, 1),
+        pattern="census",
+        window=choose(windows),
+        splits=choose(range(1, 25)),
+    )
 
-    def draw(choose):
-        return AttentionCase(
-            requests=((1, choose(range(1, 700))),),
-            heads=(4, 1),
-            pattern="census",
-            window=choose(windows),
-            splits=choose(range(1, 25)),
-        )
 
-    explore(rig, AttentionCase, draw, partial(check_attention, rig))
+test_any_split_count_counts_every_key_once = property_test(
+    Property(AttentionCase, draw_split, lambda rig, case: check(rig, ATTENTION, case))
+)
 
 
 @pytest.mark.parametrize("draw", range(16))
@@ -61,6 +52,7 @@ def test_ragged_batch_under_the_backends_own_split(rig, draw):
         window=None if "window" in without else choose([None, None, 300]),
         sinks="sinks" not in without and choose([False, True]),
         units=choose([2, 3, 5, 16]),
-        off=(Condition.EMPTY_REQUESTS, Condition.PADDING) * (draw % 2),  # real first and last seats
+        off=(Condition.EMPTY_REQUESTS, Condition.PADDING)
+        * (draw % 2),  # so that both ends are real
     )
-    check_attention(rig, case)
+    check(rig, ATTENTION, case)

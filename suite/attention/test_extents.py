@@ -6,7 +6,8 @@ Kernels take other paths for large steps, and such a path may leave a feature ou
 import pytest
 
 from suite.attention.case import AttentionCase as Case
-from suite.attention.step import check_attention
+from suite.attention.operations import ATTENTION
+from suite.common.operation import check
 from suite.naming import named
 
 pytestmark = [
@@ -29,7 +30,7 @@ pytestmark = [
 
 def test_window(rig, case):
     longest = max(keys for _, keys in case.requests)
-    check_attention(rig, case.but(window=longest // 2 + 3), large=True)
+    check(rig, ATTENTION, case.but(window=longest // 2 + 3), large=True)
 
 
 def test_other_features(rig, case):
@@ -40,4 +41,4 @@ def test_other_features(rig, case):
         softcap=None if "softcap" in without else 40.0,
         sinks="sinks" not in without,
     )
-    check_attention(rig, case, large=True)
+    check(rig, ATTENTION, case, large=True)

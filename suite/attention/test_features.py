@@ -4,8 +4,9 @@ import pytest
 
 from infercts.results.records import Outcome
 from suite.attention.case import AttentionCase as Case
-from suite.attention.step import check_attention
-from suite.drawing import DTYPES
+from suite.attention.operations import ATTENTION
+from suite.common.drawing import DTYPES
+from suite.common.operation import check
 from suite.naming import each_target, named
 
 pytestmark = pytest.mark.attention
@@ -30,7 +31,7 @@ MIXED = ((1, 200), (19, 19), (3, 66))
     },
 )
 def test_batch(rig, case, head_size, splits):
-    check_attention(rig, case.but(head_size=head_size, splits=splits))
+    check(rig, ATTENTION, case.but(head_size=head_size, splits=splits))
 
 
 @each_split
@@ -46,7 +47,7 @@ def test_batch(rig, case, head_size, splits):
     },
 )
 def test_scoring(rig, case, splits):
-    check_attention(rig, case.but(splits=splits, heads=(6, 1)))
+    check(rig, ATTENTION, case.but(splits=splits, heads=(6, 1)))
 
 
 @named(
@@ -56,19 +57,19 @@ def test_scoring(rig, case, splits):
 @pytest.mark.parametrize("dtype", DTYPES)
 def test_descales(rig, dtype, descales):
     case = Case(requests=((1, 40),), pattern="noise", dtype=dtype, fp8=True, splits=1)
-    check_attention(rig, case.but(descales=descales))
+    check(rig, ATTENTION, case.but(descales=descales))
 
 
 @pytest.mark.parametrize("scale", [1.0, 3.0, 2**-10])
 def test_scale(rig, scale):
-    check_attention(rig, Case(requests=((1, 40),), pattern="noise", scale=scale, splits=1))
+    check(rig, ATTENTION, Case(requests=((1, 40),), pattern="noise", scale=scale, splits=1))
 
 
 @pytest.mark.parametrize("window", [1, 2, 16, 64, 65, 1000, 2**20])
 def test_window(rig, window):
     """With small windows, whole tiles are masked for some rows of a prefill and not for others."""
     requests = ((70, 150), (1, 65), (1, 66))
-    check_attention(rig, Case(requests=requests, heads=(3, 1), window=window))
+    check(rig, ATTENTION, Case(requests=requests, heads=(3, 1), window=window))
 
 
 @named("new", {"decode": 1, "verify": 4, "prefill": 20})
@@ -77,12 +78,12 @@ def test_window_at_the_edges_of_tiles(rig, window, new):
     """The first query's window starts at, before or behind an edge; or the last one's does."""
     requests = tuple((new, 128 + shift + window + new - 1) for shift in sorted({-1, 0, 1, 1 - new}))
     case = Case(requests=requests, heads=(4, 1), window=window, pattern="census")
-    check_attention(rig, case, large=window > 256)
+    check(rig, ATTENTION, case, large=window > 256)
 
 
 @named("heads", {f"{q}-to-{kv}": (q, kv) for q, kv in [(3, 3), (6, 2), (7, 1), (16, 1), (40, 2)]})
 def test_gqa_ratio(rig, heads):
-    check_attention(rig, Case(requests=((1, 100), (3, 20)), heads=heads, splits=1))
+    check(rig, ATTENTION, Case(requests=((1, 100), (3, 20)), heads=heads, splits=1))
 
 
 @named(
@@ -97,11 +98,11 @@ def test_gqa_ratio(rig, heads):
     },
 )
 def test_head_counts_of_real_models(rig, case):
-    check_attention(rig, case)
+    check(rig, ATTENTION, case)
 
 
 def test_more_query_heads_than_a_tile_has_rows(rig):
-    check_attention(rig, Case(requests=((1, 70),), heads=(142, 1), pattern="census", splits=1))
+    check(rig, ATTENTION, Case(requests=((1, 70),), heads=(142, 1), pattern="census", splits=1))
 
 
 @pytest.mark.parametrize(
@@ -113,14 +114,14 @@ def test_head_size(rig, head_size):
     requests = ((1, 90), (1, 17))
     case = Case(requests=requests, heads=(2, 1), head_size=head_size, pattern="noise")
     for splits in 2, 1:  # each has a store of its own
-        check_attention(rig, case.but(splits=splits))
+        check(rig, ATTENTION, case.but(splits=splits))
 
 
 @pytest.mark.parametrize("page_size", [16, 32, 48, 64, 128, 256, 528, 2048])
 def test_page_size(rig, page_size):
     requests = ((1, 2 * page_size + 1), (1, page_size))
     case = Case(requests=requests, heads=(4, 1), page_size=page_size, pattern="census", splits=1)
-    check_attention(rig, case)
+    check(rig, ATTENTION, case)
 
 
 @named(
@@ -136,16 +137,16 @@ def test_page_size(rig, page_size):
     },
 )
 def test_backends_own_plan(rig, case):
-    check_attention(rig, case)
+    check(rig, ATTENTION, case)
 
 
 @each_target()
 def test_targets_fp8_format(rig, target):
     """Byte 0x38 is 1.0 in e4m3fn and 0.5 in gfx942's e4m3fnuz."""
-    rig.scope("paged_attention")
-    rig.target = rig.run.machine.fit(target)
+    rig.require("paged_attention")
+    rig.target = rig.machine.fit(target)
     if target.fp8 is None:
         rig.skip(Outcome.NOT_APPLICABLE, f"{target.name} has no fp8")
     if rig.target.fp8 != target.fp8:
         pytest.skip(f"this card has no {target.fp8}")
-    check_attention(rig, Case(requests=((1, 200),), heads=(8, 1), fp8=True, pattern="noise"))
+    check(rig, ATTENTION, Case(requests=((1, 200),), heads=(8, 1), fp8=True, pattern="noise"))

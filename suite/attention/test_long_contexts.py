@@ -3,7 +3,8 @@
 import pytest
 
 from suite.attention.case import AttentionCase as Case
-from suite.attention.step import check_attention
+from suite.attention.operations import ATTENTION
+from suite.common.operation import check
 from suite.naming import named
 
 pytestmark = pytest.mark.attention
@@ -13,14 +14,14 @@ each_pattern = pytest.mark.parametrize("pattern", ["needles", "census"])
 
 def test_all_64_segments_hold_keys(rig):
     """The one such case that the interpreter has time for."""
-    check_attention(rig, Case(requests=((1, 8190),), heads=(8, 1), pattern="census", splits=64))
+    check(rig, ATTENTION, Case(requests=((1, 8190),), heads=(8, 1), pattern="census", splits=64))
 
 
 @each_pattern
 @named("splits", {"one-pass": 1, "16-segments": 16, "64-segments": 64, "own-policy": None})
 def test_32k_decode(rig, splits, pattern):
     case = Case(requests=((1, 32768),), heads=(64, 1), pattern=pattern, splits=splits)
-    check_attention(rig, case)
+    check(rig, ATTENTION, case)
 
 
 @each_pattern
@@ -39,21 +40,21 @@ def test_32k_decode(rig, splits, pattern):
     },
 )
 def test_long(rig, case, pattern):
-    check_attention(rig, case.but(pattern=pattern))
+    check(rig, ATTENTION, case.but(pattern=pattern))
 
 
 @named("requests", {"decode": ((1, 700), (1, 400)), "mixed": ((150, 600), (4, 514), (1, 513))})
 def test_window_at_the_end_of_a_million_tokens(rig, requests):
-    check_attention(rig, Case(requests=requests, heads=(4, 1), window=300, forgotten=2**20 - 256))
+    check(rig, ATTENTION, Case(requests=requests, heads=(4, 1), window=300, forgotten=2**20 - 256))
 
 
 def test_prefill_of_8k_tokens(rig):
-    check_attention(rig, Case(requests=((8200, 8200),), heads=(1, 1)))
+    check(rig, ATTENTION, Case(requests=((8200, 8200),), heads=(1, 1)))
 
 
 def test_more_than_2_to_the_16_tokens_in_a_step(rig):
-    check_attention(rig, Case(requests=((257, 257),) * 256, heads=(1, 1), pattern="noise"))
+    check(rig, ATTENTION, Case(requests=((257, 257),) * 256, heads=(1, 1), pattern="noise"))
 
 
 def test_128k_decode(rig):
-    check_attention(rig, Case(requests=((1, 131073),), heads=(16, 1), pattern="census"))
+    check(rig, ATTENTION, Case(requests=((1, 131073),), heads=(16, 1), pattern="census"))

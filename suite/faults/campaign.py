@@ -7,9 +7,8 @@ from pathlib import Path
 
 from msgspec import Struct
 
+from infercts.protocol import FAMILIES
 from suite.faults.trial import USUAL_CHECK, BrokenTrial, Catch, compiles, first_catch
-
-_USUAL_SUBJECTS = "attention", "sconv", "indexer"
 
 
 class Trial(Struct, frozen=True, kw_only=True):
@@ -51,8 +50,8 @@ class Campaign:
             if catch:
                 self._catching.add((catch.case.removeprefix("suite/"), options, fault.large))
             usual = None
-            if fault.subject in _USUAL_SUBJECTS:
-                options = "-k", f"test_{fault.subject}"
+            if fault.subject in FAMILIES:
+                options = "-m", fault.subject
                 usual = bool(self._first_catch(folder, [USUAL_CHECK], options))
                 self._catching.add((USUAL_CHECK, options, False))
         trial = Trial(name=fault.name, file=fault.file, catch=catch, usual_check_catches=usual)

@@ -2,6 +2,7 @@
 
 import importlib.util
 import shutil
+from functools import cache
 from pathlib import Path
 
 import msgspec
@@ -9,28 +10,6 @@ from msgspec import Struct
 
 PACKAGE = Path(importlib.util.find_spec("infercts").origin).parent
 HERE = Path(__file__).parent
-
-
-def _indexer(*names):
-    return [f"indexer/test_{name}.py" for name in names]
-
-
-# The cases that can reach a file, by the first prefix that fits. Paths are within suite/.
-_CASES = {
-    "kernels/attention/": ["attention", "selftest/kernels/test_builtin.py"],
-    "kernels/sconv/": ["sconv"],
-    "kernels/indexer/quantize": _indexer("quantize", "q_quantize", "k_store"),
-    "kernels/indexer/page": _indexer("k_store", "logits"),
-    "kernels/indexer/topk": [
-        *_indexer("topk", "layers"),
-        "selftest/kernels/test_builtin_indexer.py",
-    ],
-    "kernels/indexer/threshold": _indexer("topk"),
-    "kernels/indexer/logits": _indexer("logits", "layers"),
-    "kernels/indexer/candidates": _indexer("layers"),
-    "kernels/indexer/": _indexer("planning", "logits", "layers"),
-    "memory/": ["memory"],
-}
 
 
 class Fault(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
@@ -48,7 +27,10 @@ class Fault(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
 
     @property
     def cases(self):
-        return self.only or next(x for prefix, x in _CASES.items() if self.file.startswith(prefix))
+        reached_by = catalogues()[self.subject].reached_by
+        return self.only or next(
+            reached_by[start] for start in reached_by if self.file.startswith(start)
+        )
 
     def faulty_text(self):
         text = (PACKAGE / self.file).read_text()
@@ -64,9 +46,23 @@ class Fault(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
         (folder / "infercts" / self.file).write_text(self.faulty_text())
 
 
+class Catalogue(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
+    """A subject's faults.yaml."""
+
+    # The cases within suite/ that can reach a file, by the first start of its path that fits.
+    reached_by: dict[str, tuple[str, ...]]
+    planners: tuple[str, ...] = ()  # files that are mutated, besides every *_kernel.py
+    other_paths: tuple[dict[str, str], ...] = ()  # fields of a target that select other kernel code
+    faults: tuple[Fault, ...]
+
+
+@cache
+def catalogues():
+    paths = sorted(HERE.parent.glob("*/faults.yaml"))
+    return {
+        path.parent.name: msgspec.yaml.decode(path.read_bytes(), type=Catalogue) for path in paths
+    }
+
+
 def named_faults():
-    return [
-        fault
-        for path in sorted((HERE / "catalogue").glob("*.yaml"))
-        for fault in msgspec.yaml.decode(path.read_bytes(), type=list[Fault])
-    ]
+    return [fault for catalogue in catalogues().values() for fault in catalogue.faults]

@@ -5,10 +5,8 @@ import hashlib
 import re
 from collections import Counter
 
-from suite.faults.fault import PACKAGE, Fault
+from suite.faults.fault import PACKAGE, Fault, catalogues
 
-_PLANNERS = ["attention/plan", "attention/shares"]
-_PLANNERS += ["indexer/plan", "indexer/chunks", "indexer/schedule"]
 _NEIGHBOURS = {ast.Lt: ast.LtE, ast.Gt: ast.GtE, ast.Eq: ast.NotEq, ast.Add: ast.Sub}
 _NEIGHBOURS |= {other: one for one, other in _NEIGHBOURS.items()}
 _OPPOSITES = {"min": "max", "max": "min", "tl.minimum": "tl.maximum", "tl.maximum": "tl.minimum"}
@@ -85,7 +83,7 @@ def mutants(seed):
     """All of them, in an order that a change to one function leaves alone for the others."""
     kernels = sorted((PACKAGE / "kernels").glob("*/*_kernel.py"))
     files = [path.relative_to(PACKAGE).as_posix() for path in kernels]
-    files += [f"kernels/{planner}.py" for planner in _PLANNERS]
+    files += [planner for catalogue in catalogues().values() for planner in catalogue.planners]
     return sorted(
         (mutant for file in files for mutant in _mutants_of(file)),
         key=lambda mutant: hashlib.sha256(f"{seed} {mutant.file} {mutant.name}".encode()).digest(),

@@ -26,18 +26,18 @@ def line_of(trial):
     return f"{trial.name}\n    {found}; the usual check {usual[trial.usual_check_catches]}"
 
 
-def _share(part, whole):
+def _fraction(part, whole):
     return f"{part} of {whole} ({part / whole:.1%})" if whole else "none tried"
 
 
 def _figures(title, trials):
     catches = [trial.catch for trial in trials if trial.catch]
     usual = [x.usual_check_catches for x in trials if x.usual_check_catches is not None]
-    lines = [f"{title}: {_share(len(catches), len(trials))} caught"]
+    lines = [f"{title}: {_fraction(len(catches), len(trials))} caught"]
     if catches:
         cases, seconds = median(x.after_cases for x in catches), [x.after_seconds for x in catches]
         lines.append(f"  median: case {cases:g}, after {median(seconds):.1f} s")
-    return [*lines, f"  the usual check: {_share(sum(usual), len(usual))}"]
+    return [*lines, f"  the usual check: {_fraction(sum(usual), len(usual))}"]
 
 
 def closing(named, mutants, not_compiled):

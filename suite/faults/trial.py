@@ -14,7 +14,7 @@ import hypothesis
 import pytest
 from msgspec import Struct
 
-from suite.faults.fault import HERE
+from suite.faults.fault import HERE, catalogues
 
 SUITE = HERE.parent
 USUAL_CHECK = "faults/usual_check.py"
@@ -41,16 +41,15 @@ class _Watcher:
         self._tell, self._seed, self._large = tell, seed, large
 
     @pytest.hookimpl(trylast=True)
-    def pytest_configure(self):
-        from infercts.harness.cases.rig import Rig
+    def pytest_configure(self, config):
+        from infercts.harness.session.run import RUN
 
         # Neither shrinking nor diagnosis changes whether a case fails.
         generating = {"phases": [hypothesis.Phase.generate], "derandomize": False}
         hypothesis.settings.register_profile("faults", hypothesis.settings(), **generating)
         hypothesis.settings.load_profile("faults")
-        Rig._diagnose, trial = lambda *_: "", Rig.trial
-        if self._large:
-            Rig.trial = lambda *arguments, **_: trial(*arguments)
+        setup = config.stash[RUN].setup
+        setup.diagnoses, setup.interprets_large_cases = False, self._large
 
     @pytest.hookimpl(trylast=True)
     def pytest_collection_modifyitems(self, items):
@@ -147,7 +146,7 @@ def _parse_kernels(tell, folder, subject, module):
 
     from infercts.compiling.capture import compiling_for
     from infercts.targets import target_named
-    from suite.platform.shapes import drive
+    from suite.common.compiling import drive
 
     parse, target = ASTSource.make_ir, target_named("sm120")
 
@@ -157,10 +156,9 @@ def _parse_kernels(tell, folder, subject, module):
             parse(source, *arguments)
         raise _Parsed
 
-    other_paths = replace(target, fp4_dot="unpacked", indexer_layout="preshuffled")
     with compiling_for(target) as capture, patch.object(ASTSource, "make_ir", parse_only):
-        for settings in [target, other_paths][: 1 + (subject == "indexer")]:
-            list(drive("builtin", settings, [subject]))
+        for changes in {}, *catalogues()[subject].other_paths:
+            list(drive("builtin", replace(target, **changes), [subject]))
     tell([b.problem for b in capture.builds if b.problem and _Parsed.__name__ not in b.problem])
 
 

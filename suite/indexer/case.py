@@ -2,15 +2,20 @@
 
 from typing import Literal
 
-from infercts.protocol import Condition
-from suite.drawing import ServingCase, draw_serving, inside, outside
+from infercts.protocol import Condition, Needs
+from suite.common.batching import (
+    Requests,
+)
+from suite.common.case import ServingCase
+from suite.common.drawing import draw_serving, inside
 from suite.indexer.pool import BLOCKS, usual_layout
-from suite.indexer.writers import HEAD_SIZES, MODEL_HEADS
+from suite.indexer.vectors import HEAD_SIZES, MODEL_HEADS
 
 LONGEST_DECODE = 8
 USUAL_K = (512, 1024, 2048)
 # Each layer is its role and its cache's ratio.
-LOGITS, DENSE = (("logits", 1),), (("dense", 1),)
+LOGITS_ALONE, DENSE = (("logits", 1),), (("dense", 1),)
+TWO_LEVELS = (("source", 1), ("consumer", 1))
 ALL_LAYERS = (("dense", 2), ("source", 1), ("consumer", 1), ("consumer", 1))
 # Requests exactly as given, with no idle ones among them and no rows behind.
 AS_GIVEN = (Condition.EMPTY_REQUESTS, Condition.PADDING)
@@ -18,8 +23,8 @@ _MOST_INTERPRETED_TILES = 500
 
 
 class IndexerCase(ServingCase, frozen=True, kw_only=True):
-    requests: tuple[tuple[int, int], ...]  # (new tokens, tokens with those included)
-    layers: tuple[tuple[str, int], ...] = LOGITS
+    requests: Requests
+    layers: tuple[tuple[str, int], ...] = LOGITS_ALONE
     pattern: str = "noise"
     magnitude: int = 0  # of the weights, as a power of two
     heads: int = MODEL_HEADS
@@ -32,7 +37,7 @@ class IndexerCase(ServingCase, frozen=True, kw_only=True):
     block: int | None = None
     layout: str | None = None
     fp4_dot: str | None = None
-    # Wishes to the planner.
+    # What the planner is asked for.
     splits: int | None = None
     logits_budget: int | None = None
     chunk_starts: tuple[int, ...] | None = None
@@ -64,15 +69,22 @@ class IndexerCase(ServingCase, frozen=True, kw_only=True):
     def at_ratio(self, ratio):
         return self.but(layers=tuple((role, ratio) for role, _ in self.layers))
 
-    def settled(self, rig, scope):
+    def settled(self, context):
         return self.but(
-            head_size=self.head_size or inside(HEAD_SIZES, scope.head_sizes)[0],
-            block=self.block or inside(BLOCKS, scope.page_sizes)[0],
-            layout=self.layout or usual_layout(rig, scope),
+            head_size=self.head_size or inside(HEAD_SIZES, context.scope.head_sizes)[0],
+            block=self.block or inside(BLOCKS, context.scope.page_sizes)[0],
+            layout=self.layout or usual_layout(context),
         )
 
-    def outside(self, scope):
-        used = {
+    @property
+    def conditions(self):
+        """Engines capture decode steps alone."""
+        has_prefill = self.decodes < len(self.requests)
+        return super().conditions - ({Condition.GRAPH} if has_prefill else set())
+
+    @property
+    def needs(self):
+        uses = {
             self.layout: True,
             "compression": any(ratio > 1 for _, ratio in self.layers),
             "other-head-counts": self.heads != MODEL_HEADS,
@@ -83,9 +95,8 @@ class IndexerCase(ServingCase, frozen=True, kw_only=True):
             "any-k": self.k not in USUAL_K,
             "padding": any(not new for new, _ in self.requests),
         }
-        features = [name for name, is_used in used.items() if is_used]
-        features += [condition.value for condition in self.also]
-        return outside(scope, features, head_sizes=self.head_size, page_sizes=self.block)
+        sizes = {"heads": self.heads, "k": self.k}
+        return Needs(self.features(uses), None, self.head_size, self.block, sizes=sizes)
 
 
 def draw_requests(choose, scope, contexts):
@@ -112,8 +123,9 @@ def draw_arrangement(choose, scope, layouts):
     }
 
 
-def draw_case(choose, scope, *, selects, layouts=(None,), long=False):
+def draw_case(choose, context, *, selects, layouts=(None,), long=False):
     """`choose` picks from a list, whose simplest option comes first."""
+    scope = context.scope
     ratio = 1 if "compression" in scope.without else choose([1, 2])
     roles = [("logits",)]
     if selects:

@@ -4,10 +4,10 @@ import pytest
 import torch
 
 from infercts import PageLayout
-from infercts.harness.cases.memory import Layout, first_far_page
 from infercts.protocol import Condition
 from reference.mxfp4 import natural_pages, preshuffled_pages
-from suite.drawing import Draws
+from suite.common.drawing import Draws
+from suite.common.paging import pool_layout
 
 _UNIT = 576  # bytes; each page is padded to a multiple, and one more unit belongs to another layer
 LAYOUTS = ("natural", "preshuffled")
@@ -18,12 +18,13 @@ each_layout = pytest.mark.parametrize(
 )
 
 
-def usual_layout(rig, *scopes):
+def usual_layout(context, *other_scopes):
     """The backend's own; else the target's, unless a scope leaves that out."""
-    if hasattr(rig.backend, "pack_indexer_cache"):
+    if hasattr(context.backend, "pack_indexer_cache"):
         return "own"
+    scopes = context.scope, *other_scopes
     allowed = [kind for kind in LAYOUTS if not any(kind in scope.without for scope in scopes)]
-    usual = rig.target.indexer_layout
+    usual = context.target.indexer_layout
     return usual if usual in allowed or not allowed else allowed[0]
 
 
@@ -50,17 +51,17 @@ class Pool:
     def __init__(self, stage, caches, *, far, first_page=0, writable=False, beside=0):
         """`beside` is the size of a page that comes first in each block, and is not the case's."""
         self._stage, self._shapes = stage, [cache.shape for cache in caches]
-        far = far and Condition.HUGE_OFFSETS in stage and not first_page
-        if Condition.STRIDED_CACHE in stage:
-            self._block_major(caches, Layout(far=far, first_row=first_page), writable, beside)
+        is_strided = Condition.STRIDED_CACHE in stage
+        # Several contiguous pools of huge size would not fit a worker's part of the card.
+        far = far and (is_strided or len(caches) == 1)
+        layout, self._columns = pool_layout(stage, caches[0][0], far, first_page), None
+        if is_strided:
+            self._block_major(caches, layout, writable, beside)
         else:
-            # Several pools of that size would not fit a worker's share of the card.
-            first_page = first_far_page(caches[0][0]) if far and len(caches) == 1 else first_page
-            layout, self._columns = Layout(first_row=first_page), None
             self.caches = [
                 stage.place(f"cache {n}", cache, layout, writable) for n, cache in enumerate(caches)
             ]
-        self.first_page = first_page
+        self.first_page = layout.first_row
 
     def _block_major(self, caches, layout, writable, beside):
         self._columns, start = [], -(-beside // _UNIT) * _UNIT

@@ -7,7 +7,8 @@ import torch
 
 from reference import indexer
 from reference.mxfp4 import dequantize
-from suite.drawing import Draws
+from suite.common.batching import locate_row
+from suite.common.drawing import Draws
 from suite.indexer.checks import LARGEST_SCALE
 
 _ONE = 127  # the scale byte of 1.0
@@ -45,7 +46,7 @@ class Layer:
 class Problem:
     """Each request's numbers come from its own seed, so they stay when its neighbours change."""
 
-    def __init__(self, case, seed):
+    def __init__(self, case, seed, context):
         self.case, self.seed, self.layers, self.caches = case, seed, [], []
         self.is_exact = case.pattern in ("exact", "ties")
         by_ratio = {}
@@ -134,11 +135,7 @@ class Problem:
         return torch.tensor(rows, dtype=torch.int32).view(-1, case.pool)
 
     def locate(self, row):
-        for request, (new, end) in enumerate(self.case.requests):
-            if row < new:
-                return f"request {request}, position {end - new + row}"
-            row -= new
-        return "a padding row"
+        return locate_row(self.case.requests, row)
 
 
 def _arranged(draw, ids, unusable):

@@ -1,79 +1,62 @@
-"""Lays a problem out as one engine step, and puts the backend on trial with it."""
-
-from functools import cache, partial
+"""Lays a problem of logits or of layers out as one engine step."""
 
 import torch
-from msgspec.structs import replace
+from msgspec import structs
 
-from infercts import IndexerBatch, IndexerQueries, PageLayout, Planning, Selection
+from infercts import (
+    IndexerBatch,
+    IndexerQueries,
+    PageLayout,
+    Planning,
+    Selection,
+)
 from infercts.harness.cases.checks import Mismatch, assert_within
+from infercts.harness.cases.steps import Step
 from infercts.protocol import Condition
 from reference import indexer
 from reference.selection import LAYER_TOLERANCE
-from suite.batching import (
-    assign_pages,
+from suite.common.batching import (
     int32,
     padding_rows,
-    seat_requests,
-    share_first_pages,
+    request_ids,
     starts_of,
 )
-from suite.drawing import Draws
-from suite.indexer.checks import STALE, assert_selection, stale_indices
+from suite.common.drawing import Draws
+from suite.common.paging import assign_pages, share_first_pages
+from suite.indexer.checks import (
+    STALE,
+    assert_selection,
+    stale_indices,
+)
 from suite.indexer.pool import Pool, pack_pages, unwritten_entries
-from suite.indexer.problem import Problem
 
 _ROWS_PAST_THE_STEP = 2
 
 
-def check_indexer(rig, case, smaller=None, *, numbers=None):
-    """Returns each layer's logits or selected scores. `numbers` stands in for the case's seed."""
-    scope = rig.scope(case.operation)
-    case = case.settled(rig, scope)
-    rig.require_in_scope(case.outside(scope))
-    problem = cache(lambda: Problem(case, rig.seed + (case.seed if numbers is None else numbers)))
-    target, outcome = replace(rig.target, fp4_dot=case.fp4_dot or rig.target.fp4_dot), []
-
-    def attempt(stage):
-        step = Step(stage, problem(), rig.backend, target)
-        share = stage.run(step.launch, step.check, plan=step.plan, earlier=step.earlier)
-        outcome[:] = step.outcome
-        return share
-
-    instead = smaller and partial(check_indexer, rig, smaller)
-    rig.trial(case, attempt, conditions_of(case), large=case.is_large, smaller=instead)
-    return outcome
-
-
-def conditions_of(case):
-    """Engines capture decode steps alone."""
-    return case.conditions - ({Condition.GRAPH} if case.decodes < len(case.requests) else set())
-
-
 class Batches:
-    """The step's requests as an engine seats them, and the batch of each ratio."""
+    """The step's requests as an engine orders them, and the batch of each ratio."""
 
     def __init__(self, stage, case, draws):
         self._stage, self._case = stage, case
-        self.seats = seat_requests(stage, len(case.requests))
-        self._requests = [(0, 0) if n is None else case.requests[n] for n in self.seats]
+        self.ids = request_ids(stage, len(case.requests))
+        self._requests = [(0, 0) if n is None else case.requests[n] for n in self.ids]
         new_tokens = [new for new, _ in self._requests]
         self._longest, self.real_rows = max(new_tokens), sum(new_tokens)
-        self._decodes = [*self.seats, len(case.requests)].index(case.decodes)  # seats before it
+        self._decodes = [*self.ids, len(case.requests)].index(case.decodes)
         self.rows = self.real_rows + padding_rows(stage, draws)
         # A graph for uniform decodes keeps the rows of the requests that pad it.
         is_uniform = (
             set(new_tokens) <= {0, self._longest} and new_tokens == sorted(new_tokens)[::-1]
         )
         self._captured = [(new, new) for new in new_tokens[::-1]]
-        if is_uniform and self._decodes == len(self.seats):
-            self.rows = self._longest * len(self.seats)
-            self._captured = [(self._longest, self._longest)] * len(self.seats)
-        elif self._decodes < len(self.seats):
+        if is_uniform and self._decodes == len(self.ids):
+            self.rows = self._longest * len(self.ids)
+            self._captured = [(self._longest, self._longest)] * len(self.ids)
+        elif self._decodes < len(self.ids):
             self._captured = [(new, new) for new in new_tokens]
         spans = [range(end) for _, end in self._requests]
         self.table, self.pages = assign_pages(stage, draws, spans, case.block)
-        share_first_pages(self.table, self.seats, case.shared_prefix // case.block)
+        share_first_pages(self.table, self.ids, case.shared_prefix // case.block)
 
     def _lengths(self, requests, ratios):
         contents = {
@@ -107,40 +90,43 @@ class Batches:
 
     def fill(self, whole, per_request, entries):
         """Puts each request's entries into whole [pages, entries, ...]."""
-        for pages, seat in zip(self.table.long(), self.seats, strict=True):
-            if seat is not None:
-                entry = torch.arange(len(per_request[seat]))
-                whole[pages[entry // entries], entry % entries] = per_request[seat]
+        for pages, request in zip(self.table.long(), self.ids, strict=True):
+            if request is not None:
+                entry = torch.arange(len(per_request[request]))
+                whole[pages[entry // entries], entry % entries] = per_request[request]
 
 
-class Step:
-    def __init__(self, stage, problem, backend, target):
-        self._stage, self._problem, self._backend, self._target = stage, problem, backend, target
+class IndexerStep(Step):
+    def __init__(self, stage, problem, context):
+        self._stage, self._problem, self._context = stage, problem, context
+        self._backend = context.backend
         case = self._case = problem.case
         self._layout = PageLayout(case.layout, case.heads)
-        seating = self._seating = Batches(stage, case, Draws(problem.seed + case.seed))
+        batching = self._batching = Batches(stage, case, Draws(problem.seed + case.seed))
         caches = [self._pages(*contents) for contents in problem.caches]
         pool = Pool(stage, caches, far=case.far == "cache", first_page=case.first_page)
         self._caches = pool.caches
         ratios = sorted({ratio for _, ratio in case.layers})
-        self._batches, self.earlier = seating.place(ratios, pool.first_page)
+        self._batches, self.other_contents = batching.place(ratios, pool.first_page)
         self._queries = [self._place_queries(n, x) for n, x in enumerate(problem.layers)]
         self._outs = [self._place_out(n, layer) for n, layer in enumerate(problem.layers)]
         self._selections, self._copies = dict.fromkeys(ratios, Selection(case.k)), {}
         if case.has_candidates:
             self._place_candidates()
-        self.outcome, self._tied_pools = [], torch.zeros(seating.rows, dtype=torch.bool)
+        self.outcome, self._tied_pools = [], torch.zeros(batching.rows, dtype=torch.bool)
 
     def _pages(self, ratio, keys):
-        stage, case, seating = self._stage, self._case, self._seating
+        stage, case, batching = self._stage, self._case, self._batching
         entries = case.block // ratio
-        parts = unwritten_entries(stage, self._problem.seed, seating.pages, entries, case.head_size)
+        parts = unwritten_entries(
+            stage, self._problem.seed, batching.pages, entries, case.head_size
+        )
         for whole, per_request in zip(parts, zip(*keys, strict=True), strict=True):
-            seating.fill(whole, per_request, entries)
+            batching.fill(whole, per_request, entries)
         return pack_pages(self._backend, stage.device, *parts, self._layout)
 
     def _padded(self, rows):
-        padding = self._seating.rows - len(rows), *rows.shape[1:]
+        padding = self._batching.rows - len(rows), *rows.shape[1:]
         return torch.cat([rows, self._stage.blank(padding, rows.dtype)])
 
     def _place_queries(self, number, layer):
@@ -155,7 +141,7 @@ class Step:
         return IndexerQueries(**placed)
 
     def _place_out(self, number, layer):
-        name, rows = f"{layer.role} {number}", self._seating.rows
+        name, rows = f"{layer.role} {number}", self._batching.rows
         far = self._case.far == "out" and number == 0
         if layer.role == "logits":
             width = self._batches[layer.ratio].max_seq_len // layer.ratio
@@ -164,16 +150,16 @@ class Step:
         return stale_indices(self._stage, name, rows + spare, self._case.k, far)
 
     def _place_candidates(self):
-        stage, case, rows = self._stage, self._case, self._seating.rows
+        stage, case, rows = self._stage, self._case, self._batching.rows
         first = next(layer for layer in self._problem.layers if layer.role != "dense")
         if first.role == "source":
             candidates = stale_indices(stage, "candidates", rows, case.pool)
         else:
-            idle = torch.full((rows - self._seating.real_rows, case.pool), -1, dtype=torch.int32)
+            idle = torch.full((rows - self._batching.real_rows, case.pool), -1, dtype=torch.int32)
             candidates = stage.input(
                 "candidates", torch.cat([self._problem.candidates(first), idle])
             )
-            self.earlier["candidates"] = torch.arange(case.pool).int().expand(rows, -1)
+            self.other_contents["candidates"] = torch.arange(case.pool).int().expand(rows, -1)
         self._selections[first.ratio] = Selection(case.k, candidates, case.candidate_block)
         sources = [n for n, (role, _) in enumerate(case.layers) if role == "source"]
         for n in sources[1:]:  # a later source overwrites them, so they are copied before it runs
@@ -186,9 +172,9 @@ class Step:
 
     def plan(self):
         """A plan for each ratio, which its layers share."""
-        case, plans = self._case, dict.fromkeys(self._batches)
+        case, target, plans = self._case, self._context.target, {}
         planning = Planning(
-            self._target,
+            structs.replace(target, fp4_dot=case.fp4_dot or target.fp4_dot),
             self._stage.workspace(),
             splits=case.splits,
             logits_budget=case.logits_budget,
@@ -197,11 +183,10 @@ class Step:
             gather_rows=case.gather_rows,
         )
         for ratio, batch in self._batches.items():
-            if hasattr(self._backend, "plan_indexer"):
-                n, layer = next(x for x in enumerate(self._problem.layers) if x[1].ratio == ratio)
-                selection = None if layer.role == "logits" else self._selections[ratio]
-                arguments = self._queries[n], self._caches[layer.cache], self._layout, batch
-                plans[ratio] = self._backend.plan_indexer(*arguments, selection, planning)
+            n, layer = next(x for x in enumerate(self._problem.layers) if x[1].ratio == ratio)
+            selection = None if layer.role == "logits" else self._selections[ratio]
+            arguments = self._queries[n], self._caches[layer.cache], self._layout, batch
+            plans[ratio] = self._context.hook("plan_indexer", *arguments, selection, planning)
         return plans
 
     def launch(self, plans):
@@ -217,11 +202,11 @@ class Step:
                 self._backend.indexer_layer(*common, selection, layer.role, plans[ratio])
 
     def check(self, _):
-        self.outcome, shares = [], []
+        self.outcome, bounds_used = [], []
         for number, layer in enumerate(self._problem.layers):
             check = self._check_logits if layer.role == "logits" else self._check_layer
-            shares.append(check(f"{layer.role} {number}", number))
-        return shares[0]
+            bounds_used.append(check(f"{layer.role} {number}", number))
+        return bounds_used[0]
 
     def _check_logits(self, name, number):
         """Columns past a row's end are unspecified."""
@@ -240,16 +225,16 @@ class Step:
 
     def _check_layer(self, name, number):
         layer = self._problem.layers[number]
-        case, rows, out = self._case, self._seating.rows, self._stage.read(name)
+        case, rows, out = self._case, self._batching.rows, self._stage.read(name)
         if (out[rows:] != STALE).any():
             raise Mismatch(f"{name}: rows past the step's {rows} were overwritten")
-        padding = 0, rows - self._seating.real_rows
+        padding = 0, rows - self._batching.real_rows
         ends = torch.nn.functional.pad(torch.cat(layer.ends), padding)
         scores = indexer.visible(torch.nn.functional.pad(layer.logits, (0, 0, *padding)), ends)
         tolerance, locate = 0.0 if self._problem.is_exact else LAYER_TOLERANCE, self._problem.locate
         if layer.role == "source":
             best = indexer.block_scores(scores, ends, case.candidate_block)
-            real = slice(self._seating.real_rows)  # a padding row has no use for candidates
+            real = slice(self._batching.real_rows)  # a padding row has no use for candidates
             pool, seen = self._candidates_of(number)[real], best[real]
             assert_selection("candidates", pool, seen, seen > -torch.inf, locate, tolerance)
             last = best.topk(min(case.pool, best.shape[1])).values[:, -1:]
@@ -258,7 +243,7 @@ class Step:
             pool = self._candidates_of(number)
             scores = indexer.among_candidates(scores, pool, case.candidate_block)
         assert_selection(name, out[:rows], scores, scores > -torch.inf, locate, tolerance)
-        picked = out[: self._seating.real_rows].long()
+        picked = out[: self._batching.real_rows].long()
         selected = scores.gather(1, picked.clamp(min=0)).masked_fill(picked < 0, -torch.inf)
         if layer.role == "consumer":
             selected[self._tied_pools[: len(picked)]] = torch.nan

@@ -5,32 +5,51 @@ compared by their scores, since ties may be broken in any way; and a consumer's 
 where its source had a tie to break.
 """
 
+from functools import partial
+
 import pytest
 from msgspec import Struct
 
 from infercts.harness.cases.checks import Mismatch, assert_identical
-from infercts.harness.cases.explore import explore
+from infercts.harness.cases.explore import Property
 from infercts.harness.cases.rig import CaseFailure
-from suite.drawing import PLAIN
-from suite.indexer.case import LOGITS, IndexerCase, draw_arrangement, draw_case
-from suite.indexer.step import check_indexer
+from suite.common.case import PLAIN
+from suite.common.operation import Scenario, check
+from suite.common.properties import property_test
+from suite.indexer.case import LOGITS_ALONE, TWO_LEVELS, IndexerCase, draw_arrangement
+from suite.indexer.operations import LAYER, LOGITS
+from suite.indexer.problem import Problem
+from suite.indexer.step import IndexerStep
 from suite.naming import named
 
 pytestmark = pytest.mark.indexer
 
 BASE = IndexerCase(requests=((2, 140), (1, 70), (11, 75)), pattern="exact", k=8, pool=4)
-each_operation = named("layers", {"logits": LOGITS, "layers": (("source", 1), ("consumer", 1))})
+each_operation = named("layers", {"logits": LOGITS_ALONE, "layers": TWO_LEVELS})
 
 
-class Pair(Struct, frozen=True):
+class Pair(Struct, frozen=True, forbid_unknown_fields=True):
     first: IndexerCase
     second: IndexerCase  # the same leading requests
 
 
+def outcome_of(rig, case, seed):
+    """Each layer's logits or selected scores, on the numbers of this seed and not the case's."""
+    outcome = []
+
+    def problem(case, _, context):
+        return Problem(case, rig.seed + seed, context)
+
+    def steps(*arguments):
+        yield (step := IndexerStep(*arguments))
+        outcome[:] = step.outcome
+
+    check(rig, Scenario(name=case.operation, problem=problem, steps=steps), case)
+    return outcome
+
+
 def check_same(rig, pair):
-    first, second = (
-        check_indexer(rig, case, numbers=pair.first.seed) for case in (pair.first, pair.second)
-    )
+    first, second = (outcome_of(rig, case, pair.first.seed) for case in (pair.first, pair.second))
     for number, (one, other) in enumerate(zip(first, second, strict=True)):
         rows, columns = map(min, one.shape, other.shape)
         one, other = (x[:rows, :columns] + 0 for x in (one, other))  # zeros get one sign
@@ -65,14 +84,17 @@ def test_gather_equals_masked_dense(rig, layers):
     check_same(rig, Pair(case.but(gather=True), case.but(gather=False)))
 
 
-@named("operation", {"logits": "indexer_logits", "layers": "indexer_layer"})
-def test_any_two_arrangements_agree(rig, operation):
-    scope, layouts = rig.scope(operation), [None, "natural"]
+def draw_pair(operation, rig, choose):
+    scope, layouts = rig.scope(operation.name), [None, "natural"]
+    case = operation.drawn(rig, choose, layouts=layouts)
+    case = case.but(pattern="exact", requests=case.requests[:2])
+    kept = case.requests[: choose([2, 1])]
+    return Pair(case, case.but(requests=kept, **draw_arrangement(choose, scope, layouts)))
 
-    def draw(choose):
-        case = draw_case(choose, scope, selects=operation == "indexer_layer", layouts=layouts)
-        case = case.but(pattern="exact", requests=case.requests[:2])
-        kept = case.requests[: choose([2, 1])]
-        return Pair(case, case.but(requests=kept, **draw_arrangement(choose, scope, layouts)))
 
-    explore(rig, Pair, draw, lambda pair: check_same(rig, pair))
+test_any_two_arrangements_agree = property_test(
+    {
+        "logits": Property(Pair, partial(draw_pair, LOGITS), check_same),
+        "layers": Property(Pair, partial(draw_pair, LAYER), check_same),
+    }
+)

@@ -1,16 +1,15 @@
 """The fused K store: every byte of its pages, and every byte between them."""
 
-import random
-from functools import partial
-
 import pytest
 
-from infercts.harness.cases.explore import explore
 from infercts.protocol import Condition
-from suite.drawing import CONTIGUOUS, PLAIN
+from suite.common.case import CONTIGUOUS, PLAIN
+from suite.common.operation import check
+from suite.common.properties import check_drawn, matches_the_oracle, property_test
+from suite.indexer.operations import K_STORE
 from suite.indexer.pool import each_layout
-from suite.indexer.writers import FAR_POSITIONS, check_k_store, draw_writer_case
-from suite.indexer.writers import WriterCase as Case
+from suite.indexer.vectors import FAR_POSITIONS
+from suite.indexer.vectors import StoreCase as Case
 from suite.naming import named
 
 pytestmark = pytest.mark.indexer
@@ -22,7 +21,7 @@ each_ratio = pytest.mark.parametrize("ratio", [1, 2])
 @each_ratio
 @pytest.mark.parametrize("block", [128, 64])
 def test_whole_contexts(rig, block, ratio):
-    check_k_store(rig, Case(requests=((700, 700), (333, 333)), block=block, ratio=ratio))
+    check(rig, K_STORE, Case(requests=((700, 700), (333, 333)), block=block, ratio=ratio))
 
 
 @each_layout
@@ -30,7 +29,7 @@ def test_whole_contexts(rig, block, ratio):
 def test_layout(rig, heads, head_size, layout):
     """The preshuffled order depends on the heads of the queries."""
     case = Case(requests=((70, 70), (9, 130)), heads=heads, head_size=head_size, layout=layout)
-    check_k_store(rig, case)
+    check(rig, K_STORE, case)
 
 
 @each_ratio
@@ -47,11 +46,11 @@ def test_layout(rig, heads, head_size, layout):
     },
 )
 def test_batch(rig, requests, ratio):
-    check_k_store(rig, Case(requests=requests, ratio=ratio))
+    check(rig, K_STORE, Case(requests=requests, ratio=ratio))
 
 
 def test_positions_past_a_million(rig):
-    check_k_store(rig, FAR_POSITIONS)
+    check(rig, K_STORE, Case(**FAR_POSITIONS))
 
 
 @named(
@@ -67,7 +66,7 @@ def test_positions_past_a_million(rig):
     },
 )
 def test_numerics(rig, case):
-    check_k_store(rig, case)
+    check(rig, K_STORE, case)
 
 
 @named(
@@ -85,16 +84,13 @@ def test_numerics(rig, case):
     },
 )
 def test_serving(rig, case):
-    check_k_store(rig, case)
+    check(rig, K_STORE, case)
 
 
 @each_layout
 @pytest.mark.parametrize("draw", range(6))
 def test_seeded(rig, draw, layout):
-    choose = random.Random(rig.seed).choice
-    check_k_store(rig, draw_writer_case(choose, rig.scope("indexer_k_store"), layout))
+    check_drawn(rig, K_STORE, layout=layout)
 
 
-def test_any_step_matches_the_oracle(rig):
-    draw = partial(draw_writer_case, scope=rig.scope("indexer_k_store"))
-    explore(rig, Case, draw, partial(check_k_store, rig))
+test_any_step_matches_the_oracle = property_test(matches_the_oracle(K_STORE))

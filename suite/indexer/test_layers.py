@@ -1,24 +1,21 @@
 """Dense layers, the candidate source, and its consumers by gather and by mask."""
 
-import random
-from functools import partial
-
 import pytest
 
-from infercts.harness.cases.explore import explore
 from infercts.protocol import Condition
-from suite.drawing import PLAIN
-from suite.indexer.case import ALL_LAYERS, AS_GIVEN, DENSE, draw_case
+from suite.common.case import PLAIN
+from suite.common.operation import check
+from suite.common.properties import check_drawn, matches_the_oracle, property_test
+from suite.indexer.case import ALL_LAYERS, AS_GIVEN, DENSE, TWO_LEVELS
 from suite.indexer.case import IndexerCase as Case
+from suite.indexer.operations import LAYER
 from suite.indexer.pool import each_layout
-from suite.indexer.step import check_indexer
 from suite.naming import named
 
 pytestmark = pytest.mark.indexer
 
 # The interpreter's sizes keep context > pool entries > k.
 SMALL = {"k": 6, "pool": 2}
-TWO_LEVELS = (("source", 1), ("consumer", 1))
 DECODE = Case(requests=((1, 150), (1, 77), (1, 12)), layers=TWO_LEVELS, k=8, pool=4)
 each_block = pytest.mark.parametrize("block", [128, 64])
 each_way = named("gather", {"gather": True, "masked": False})
@@ -39,8 +36,9 @@ def all_layers(new_tokens, contexts, **fields):
 )
 def test_decode(rig, new_tokens, gather, block):
     fields = {"block": block, "gather": gather, "off": AS_GIVEN}
-    check_indexer(
+    check(
         rig,
+        LAYER,
         all_layers(new_tokens, (900, 333, 610, 1200), **fields),
         smaller=all_layers(new_tokens, (90, 33, 61, 135), **SMALL, **fields),
     )
@@ -72,7 +70,7 @@ def test_prefill(rig, sizes, consumers, block):
             new_tokens, contexts, block=block, chunk_starts=chunk_starts, **plan, **fields
         )
 
-    check_indexer(rig, case(*sizes[0]), smaller=case(*sizes[1], **SMALL))
+    check(rig, LAYER, case(*sizes[0]), smaller=case(*sizes[1], **SMALL))
 
 
 @each_ratio
@@ -87,13 +85,13 @@ def test_prefill(rig, sizes, consumers, block):
     },
 )
 def test_dense(rig, requests, ratio):
-    check_indexer(rig, Case(requests=requests, layers=DENSE).at_ratio(ratio))
+    check(rig, LAYER, Case(requests=requests, layers=DENSE).at_ratio(ratio))
 
 
 @each_way
 @pytest.mark.parametrize("pattern", ["exact", "negative", "ties"])
 def test_pattern(rig, pattern, gather):
-    check_indexer(rig, DECODE.but(pattern=pattern, gather=gather))
+    check(rig, LAYER, DECODE.but(pattern=pattern, gather=gather))
 
 
 @each_way
@@ -101,7 +99,7 @@ def test_pattern(rig, pattern, gather):
 @named("magnitude", {"tiny": -60, "huge": 60})
 def test_logits_beyond_any_finite_mark(rig, magnitude, pattern, gather):
     """Kernels force and mask with constants, and compare in narrow types."""
-    check_indexer(rig, DECODE.but(pattern=pattern, magnitude=magnitude, gather=gather))
+    check(rig, LAYER, DECODE.but(pattern=pattern, magnitude=magnitude, gather=gather))
 
 
 @each_way
@@ -115,67 +113,67 @@ def test_logits_beyond_any_finite_mark(rig, magnitude, pattern, gather):
 )
 def test_step_with_nothing_to_choose(rig, case, gather):
     """A shortcut for it must still write every output. Its upper bounds are tight."""
-    check_indexer(rig, case.but(gather=gather, off=(Condition.PADDING,)))
+    check(rig, LAYER, case.but(gather=gather, off=(Condition.PADDING,)))
 
 
 @each_way
 def test_second_source_replaces_the_candidates(rig, gather):
-    check_indexer(rig, DECODE.but(layers=TWO_LEVELS * 2, gather=gather))
+    check(rig, LAYER, DECODE.but(layers=TWO_LEVELS * 2, gather=gather))
 
 
 @each_way
 def test_requests_share_a_cached_prefix(rig, gather):
     requests = (1, 300), (9, 270), (9, 330)
-    check_indexer(rig, DECODE.but(requests=requests, shared_prefix=256, gather=gather))
+    check(rig, LAYER, DECODE.but(requests=requests, shared_prefix=256, gather=gather))
 
 
 @each_way
 @each_layout
 def test_layout(rig, layout, gather):
-    check_indexer(rig, DECODE.but(layout=layout, gather=gather).at_ratio(2))
+    check(rig, LAYER, DECODE.but(layout=layout, gather=gather).at_ratio(2))
 
 
 @each_way
 def test_contexts_around_the_pool(rig, gather):
     """Fewer blocks than the pool, as many, and more; the last one whole, or of one entry."""
     requests = (1, 1), (1, 8), (1, 9), (1, 24), (1, 25), (1, 32), (1, 33), (1, 41)
-    check_indexer(rig, DECODE.but(requests=requests, gather=gather))
+    check(rig, LAYER, DECODE.but(requests=requests, gather=gather))
 
 
 @each_way
 @each_ratio
 def test_candidates_in_any_order_among_unusable_ids(rig, ratio, gather):
     case = DECODE.but(requests=((2, 150), (1, 77), (3, 20)), pool=8, layers=(("consumer", ratio),))
-    check_indexer(rig, case.but(gather=gather))
+    check(rig, LAYER, case.but(gather=gather))
 
 
 @each_way
 def test_few_candidates_in_the_models_pool(rig, gather):
     case = Case(requests=((4, 700), (4, 300)), layers=(("consumer", 1),), k=512, pool=2048)
-    check_indexer(rig, case.but(gather=gather))
+    check(rig, LAYER, case.but(gather=gather))
 
 
 @each_way
 def test_consumers_read_caches_of_their_own(rig, gather):
     """Gather lists hold slots, not addresses."""
     layers = (*TWO_LEVELS, ("consumer", 1))
-    check_indexer(rig, DECODE.but(layers=layers, own_caches=True, gather=gather))
+    check(rig, LAYER, DECODE.but(layers=layers, own_caches=True, gather=gather))
 
 
 @pytest.mark.parametrize("candidate_block", [4, 16, 32])
 def test_candidate_block(rig, candidate_block):
     case = DECODE.but(requests=((1, 330), (1, 77), (1, 12)), candidate_block=candidate_block)
-    check_indexer(rig, case.but(gather=True))
+    check(rig, LAYER, case.but(gather=True))
 
 
 def test_one_step_gathers_some_chunks_and_masks_others(rig):
     requests = (1, 100), (9, 60), (10, 20), (9, 70)
-    check_indexer(rig, DECODE.but(requests=requests, chunk_starts=(1, 5, 10, 20)))
+    check(rig, LAYER, DECODE.but(requests=requests, chunk_starts=(1, 5, 10, 20)))
 
 
 @named("budget", {"one-row": 1, "cuts-requests": 1200, "joins-requests": 6000})
 def test_logits_budget(rig, budget):
-    check_indexer(rig, DECODE.but(requests=((9, 50), (9, 70), (9, 9)), logits_budget=budget))
+    check(rig, LAYER, DECODE.but(requests=((9, 50), (9, 70), (9, 9)), logits_budget=budget))
 
 
 @named(
@@ -189,12 +187,12 @@ def test_logits_budget(rig, budget):
 def test_model_sizes(rig, requests):
     """The planner's own choice between gather and mask."""
     case = Case(requests=requests, layers=TWO_LEVELS, k=512, pool=2048)
-    check_indexer(rig, case.but(off=(Condition.EMPTY_REQUESTS,)))
+    check(rig, LAYER, case.but(off=(Condition.EMPTY_REQUESTS,)))
 
 
 def test_block_ids_past_16_bits(rig):
     case = Case(requests=((1, 280_000),), layers=TWO_LEVELS, k=512, pool=2048, candidate_block=4)
-    check_indexer(rig, case.but(off=(Condition.EMPTY_REQUESTS,)))
+    check(rig, LAYER, case.but(off=(Condition.EMPTY_REQUESTS,)))
 
 
 @each_way
@@ -212,15 +210,12 @@ def test_block_ids_past_16_bits(rig):
     },
 )
 def test_serving(rig, case, gather):
-    check_indexer(rig, case.but(gather=gather))
+    check(rig, LAYER, case.but(gather=gather))
 
 
 @pytest.mark.parametrize("draw", range(16))
 def test_seeded(rig, draw):
-    choose, scope = random.Random(rig.seed).choice, rig.scope("indexer_layer")
-    check_indexer(rig, draw_case(choose, scope, selects=True, long=draw >= 12))
+    check_drawn(rig, LAYER, long=draw >= 12)
 
 
-def test_any_step_selects_its_best(rig):
-    draw = partial(draw_case, scope=rig.scope("indexer_layer"), selects=True)
-    explore(rig, Case, draw, partial(check_indexer, rig))
+test_any_step_selects_its_best = property_test(matches_the_oracle(LAYER))

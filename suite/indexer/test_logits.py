@@ -1,17 +1,15 @@
 """Paged logits, read in place from either layout."""
 
-import random
-from functools import partial
-
 import pytest
 
-from infercts.harness.cases.explore import explore
 from infercts.protocol import Condition
-from suite.drawing import CONTIGUOUS, PLAIN
-from suite.indexer.case import AS_GIVEN, draw_case
+from suite.common.case import CONTIGUOUS, PLAIN
+from suite.common.operation import check
+from suite.common.properties import check_drawn, matches_the_oracle, property_test
+from suite.indexer.case import AS_GIVEN
 from suite.indexer.case import IndexerCase as Case
+from suite.indexer.operations import LOGITS
 from suite.indexer.pool import each_layout
-from suite.indexer.step import check_indexer
 from suite.naming import named
 
 pytestmark = pytest.mark.indexer
@@ -36,7 +34,7 @@ def on(*targets):
     ],
 )
 def test_pattern(rig, layout, fp4_dot, pattern):
-    check_indexer(rig, DECODE.but(pattern=pattern, layout=layout, fp4_dot=fp4_dot))
+    check(rig, LOGITS, DECODE.but(pattern=pattern, layout=layout, fp4_dot=fp4_dot))
 
 
 @each_layout
@@ -46,7 +44,7 @@ def test_pattern(rig, layout, fp4_dot, pattern):
 )
 def test_heads(rig, heads, head_size, layout):
     """https://github.com/deepseek-ai/DeepGEMM/pull/434"""
-    check_indexer(rig, DECODE.but(heads=heads, head_size=head_size, layout=layout))
+    check(rig, LOGITS, DECODE.but(heads=heads, head_size=head_size, layout=layout))
 
 
 @each_layout
@@ -54,7 +52,7 @@ def test_heads(rig, heads, head_size, layout):
 @pytest.mark.parametrize("block", [64, 128, 256])
 def test_page_size(rig, block, ratio, layout):
     case = Case(requests=((1, 2 * block + 3), (1, block)), block=block, layout=layout)
-    check_indexer(rig, case.at_ratio(ratio))
+    check(rig, LOGITS, case.at_ratio(ratio))
 
 
 @each_ratio
@@ -80,12 +78,12 @@ def test_page_size(rig, block, ratio, layout):
     },
 )
 def test_batch(rig, case, ratio):
-    check_indexer(rig, case.at_ratio(ratio))
+    check(rig, LOGITS, case.at_ratio(ratio))
 
 
 @pytest.mark.parametrize("splits", [1, 2, 5, 16])
 def test_slices_cover_every_entry(rig, splits):
-    check_indexer(rig, Case(requests=((1, 600), (1, 1), (1, 129)), splits=splits))
+    check(rig, LOGITS, Case(requests=((1, 600), (1, 1), (1, 129)), splits=splits))
 
 
 @named(
@@ -103,16 +101,13 @@ def test_slices_cover_every_entry(rig, splits):
 )
 def test_serving(rig, case):
     """Pages at huge offsets are the default: https://github.com/ROCm/aiter/pull/4427"""
-    check_indexer(rig, case)
+    check(rig, LOGITS, case)
 
 
 @each_layout
 @pytest.mark.parametrize("draw", range(8))
 def test_seeded(rig, draw, layout):
-    choose, scope = random.Random(rig.seed).choice, rig.scope("indexer_logits")
-    check_indexer(rig, draw_case(choose, scope, selects=False, layouts=[layout], long=draw >= 6))
+    check_drawn(rig, LOGITS, layouts=[layout], long=draw >= 6)
 
 
-def test_any_step_matches_the_oracle(rig):
-    draw = partial(draw_case, scope=rig.scope("indexer_logits"), selects=False)
-    explore(rig, Case, draw, partial(check_indexer, rig))
+test_any_step_matches_the_oracle = property_test(matches_the_oracle(LOGITS))

@@ -13,7 +13,7 @@ from infercts.kernels.indexer.plan import IndexerPlanner
 from infercts.kernels.indexer.schedule import KEYS, build_schedule
 from infercts.kernels.indexer.workspace import Workspace
 from infercts.targets import target_named
-from suite.batching import int32, starts_of
+from suite.common.batching import int32, starts_of
 
 pytestmark = pytest.mark.indexer
 

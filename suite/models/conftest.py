@@ -1,9 +1,14 @@
 from infercts.harness.session.run import RUN
-from suite.models.cases import cases_of
+from suite.families import OPERATIONS, parameter
 
 
 def _cases(config):
-    return [case for model in config.stash[RUN].models for case in cases_of(model)]
+    return [
+        parameter(f"{model.name}-{name}", operation, case)
+        for model in config.stash[RUN].models
+        for operation in OPERATIONS.values()
+        for name, case in operation.of_model(model)
+    ]
 
 
 def pytest_ignore_collect(config):
@@ -12,4 +17,4 @@ def pytest_ignore_collect(config):
 
 
 def pytest_generate_tests(metafunc):
-    metafunc.parametrize("check", _cases(metafunc.config))
+    metafunc.parametrize(["operation", "case"], _cases(metafunc.config))

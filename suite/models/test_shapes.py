@@ -2,8 +2,10 @@
 
 import pytest
 
+from suite.common.operation import check
+
 pytestmark = pytest.mark.unpinned
 
 
-def test_model(rig, check):
-    check(rig)
+def test_model(rig, operation, case):
+    check(rig, operation, case)

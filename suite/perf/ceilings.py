@@ -1,7 +1,6 @@
 """The card's own limits, and the floor that they set for a piece of work."""
 
 from functools import cache, partial
-from typing import NamedTuple
 
 import torch
 
@@ -9,17 +8,8 @@ from infercts.harness.cases.machine import has_triton
 from suite.perf.timing import time_launches
 
 _READ_BYTES, _MATRIX = 2**30, 8192
-
-
-class Ceilings(NamedTuple):
-    launch_microseconds: float
-    read_terabytes_a_second: float
-    bf16_teraflops: float
-
-    def floor(self, moved_bytes, operations):
-        """Microseconds."""
-        busy = max(moved_bytes / self.read_terabytes_a_second, operations / self.bf16_teraflops)
-        return self.launch_microseconds + busy / 1e6
+# Nominal: torch has no FP4 matmul that every supported version offers on both vendors' cards.
+_FP4_TO_FP8 = 2
 
 
 def _fastest(ways, repeats):
@@ -29,7 +19,7 @@ def _fastest(ways, repeats):
 
 
 @cache
-def ceilings():
+def _launch_and_read():
     data = torch.randn(_READ_BYTES // 4, device="cuda")
     idle, reads = [data[:1].neg_], [data.sum]
     if has_triton():
@@ -38,9 +28,33 @@ def ceilings():
         sums = data.new_empty(len(data) // STREAMED)
         idle.append(partial(stream[(1,)], data, sums, 0))
         reads.append(partial(stream[(len(sums),)], data, sums, STREAMED))
-    a, b = torch.randn(2, _MATRIX, _MATRIX, dtype=torch.bfloat16, device="cuda")
-    return Ceilings(
-        _fastest(idle, 64),
-        _READ_BYTES / _fastest(reads, 4) / 1e6,
-        2 * _MATRIX**3 / _fastest([partial(torch.mm, a, b.T)], 2) / 1e6,
-    )
+    return _fastest(idle, 64), _READ_BYTES / _fastest(reads, 4) / 1e6
+
+
+@cache
+def _teraflops(dtype):
+    a, b = torch.randn(2, _MATRIX, _MATRIX, dtype=torch.bfloat16, device="cuda").to(dtype)
+    multiply = partial(torch.mm, a, b.T)
+    if dtype.itemsize == 1:
+        one = torch.ones((), device="cuda")
+        multiply = partial(torch._scaled_mm, a, b.T, one, one, out_dtype=torch.bfloat16)
+    return 2 * _MATRIX**3 / _fastest([multiply], 2) / 1e6
+
+
+def unit_on(card, operands):
+    """The matrix unit that multiplies such operands. With none of their own they are unpacked."""
+    has_own = {"bf16": True, "fp8": card.fp8, "fp4": card.fp4_dot == "scaled"}
+    return operands if has_own[operands] else "bf16"
+
+
+def ceilings(card, work):
+    """The card's rates, and the floor that they set for this work, as a case's figures."""
+    (launch, read), unit = _launch_and_read(), unit_on(card, work.unit)
+    rates = {"bf16": _teraflops(torch.bfloat16)}
+    if unit != "bf16":
+        rates["fp8"] = _teraflops(getattr(torch, f"float8_{card.fp8}"))
+        rates[unit] = rates["fp8"] * (_FP4_TO_FP8 if unit == "fp4" else 1)
+    busy = max(work.moved_bytes / read, work.operations / rates[unit])
+    figures = {"launch_microseconds": launch, "read_terabytes_a_second": read}
+    figures |= {f"{name}_teraflops": rate for name, rate in rates.items()}
+    return figures | {"floor_microseconds": launch + busy / 1e6}

@@ -2,19 +2,20 @@
 
 import math
 import time
+from functools import partial
 
 import pytest
 import torch
 
 from infercts.backends import DEFAULT_BACKEND
 from infercts.harness.cases.rig import CaseFailure
+from infercts.harness.cases.stage import Stage
+from infercts.harness.session.run import RUN
 from infercts.protocol import Condition
-from infercts.results.records import Outcome
+from suite.common.operation import Scenario, check, context_of, one_step
 from suite.perf import limits
 from suite.perf.ceilings import ceilings
-from suite.perf.shapes import WORKLOADS
 from suite.perf.timing import time_launches
-from suite.perf.workload import Bench
 
 pytestmark = pytest.mark.silicon
 
@@ -22,31 +23,29 @@ _MOST_LAUNCHES, _INPUT_BYTES, _REPLAY_SECONDS = 32, 2**30, 0.1
 _TRIES = 3  # something else may have held the card for a moment
 
 
-def checked_bench(rig, workload):
-    scope = rig.scope(workload.operation)
-    rig.require_in_scope(workload.outside(scope))
-    if getattr(getattr(workload, "case", None), "fp8", False) and not rig.target.fp8:
-        rig.skip(Outcome.NOT_APPLICABLE, f"{rig.target.arch} has no fp8")
-
-    def attempt(_):
-        launch, check = workload.prepare(Bench(rig, scope))
-        check(launch())
-
-    rig.trial(type(workload).__name__, attempt, frozenset())
-    return Bench(rig, scope)
+def as_timed(operation, workload):
+    """A scenario and its case, with no condition that would change a time but shuffled pages."""
+    if workload.step:
+        steps = one_step(workload.step)
+        operation = Scenario(name=operation.name, problem=lambda case, *_: case, steps=steps)
+    return operation, workload.case.under(Condition.SHUFFLED_PAGES)
 
 
-def test_result(rig, workload):
+def test_result(rig, operation, workload):
     """Beside other cases, so a `perf` case finds its kernels built."""
-    checked_bench(rig, workload)
+    check(rig, *as_timed(operation, workload))
 
 
-def warm_launches(bench, workload):
+def warm_launches(rig, operation, workload):
     """On inputs of their own. A slow backend gets fewer."""
+    (scenario, case), context = as_timed(operation, workload), context_of(rig, operation.name)
+    steps = scenario.steps_of(case.settled(context), 0, context)
+    conditions = rig.applicable(operation.name, case.conditions)
     launches, quickest = [], math.inf
-    most = max(2, min(_MOST_LAUNCHES, _INPUT_BYTES // workload.work[0]))
+    most = max(2, min(_MOST_LAUNCHES, _INPUT_BYTES // workload.work.moved_bytes))
     while len(launches) < most:
-        launches.append(workload.prepare(bench)[0])
+        (step,) = steps(Stage(conditions, rig.device, seed=0))
+        launches.append(partial(step.launch, step.plan()))
         torch.cuda.synchronize()
         began = time.perf_counter()
         launches[-1]()
@@ -58,21 +57,23 @@ def warm_launches(bench, workload):
 
 
 @pytest.mark.perf
-def test_speed(request, rig, name, workload):
-    bench = checked_bench(rig, workload)
-    card = rig.when_there_is_room(ceilings)
-    floor = card.floor(*workload.work)
-    captured = workload.is_captured and Condition.GRAPH.value not in bench.scope.without
-    launches = rig.when_there_is_room(lambda: warm_launches(bench, workload))
-    rig.figures |= {"floor_microseconds": floor, "in_a_graph": captured, **card._asdict()}
+def test_speed(request, rig, operation, workload):
+    measure(rig, operation, workload, request.config.stash[RUN].speed_record(request.node.nodeid))
 
-    record = rig.run.speed_record(request.node.nodeid)
-    is_stated = rig.run.backend.name == DEFAULT_BACKEND and name in WORKLOADS
-    share = limits.least_share(rig.run.machine.card.target.name, name) if is_stated else None
+
+def measure(rig, operation, workload, record):
+    test_result(rig, operation, workload)
+    card = rig.machine.card.target
+    rig.figures |= rig.when_there_is_room(lambda: ceilings(card, workload.work))
+    allowed = rig.setup.backend.allowed(operation.name, workload.case.conditions)
+    captured = rig.figures["in_a_graph"] = Condition.GRAPH in allowed
+    launches = rig.when_there_is_room(lambda: warm_launches(rig, operation, workload))
+    is_builtin = rig.setup.backend.name == DEFAULT_BACKEND
+    must_reach = workload.must_reach.get(card.name) if is_builtin else None
     for _ in range(_TRIES):
         timing = time_launches(launches, captured=captured)
         rig.figures |= {"microseconds": timing.microseconds, "noise_microseconds": timing.noise}
-        objection = record and limits.objection(rig.figures, record, share)
+        objection = record and limits.objection(rig.figures, record, must_reach)
         if not objection and timing.noise <= limits.MOST_NOISE * timing.microseconds:
             break
     if objection:

@@ -5,14 +5,15 @@ from functools import partial
 import pytest
 
 from infercts.backends import DEFAULT_BACKEND
-from infercts.compiling.process import build_apart
-from infercts.compiling.table import problems_of
+from infercts.compiling.process import Compiled, build_in_subprocess
 from infercts.harness.cases.launches import watching_launches
 from infercts.harness.cases.machine import has_triton
 from infercts.harness.cases.rig import CaseFailure
-from infercts.results.records import Evidence, Outcome
+from infercts.harness.session.run import RUN
+from infercts.protocol import FAMILIES
+from infercts.results.records import Evidence, FailureKind, Outcome
+from suite.common.compiling import drive
 from suite.naming import each_target
-from suite.platform.shapes import SUBJECTS, drive
 
 pytestmark = pytest.mark.compile
 
@@ -27,27 +28,29 @@ def runs_here_without_triton(rig, subject):
 
     try:
         with watching_launches(stop):
-            rig.when_there_is_room(lambda: [*drive(rig.run.backend.name, rig.target, [subject])])
+            rig.when_there_is_room(lambda: [*drive(rig.setup.backend.name, rig.target, [subject])])
     except (FirstLaunch, Exception):
         return False
     return True
 
 
 @each_target()
-@pytest.mark.parametrize("subject", SUBJECTS)
-def test_kernels_fit(rig, subject, target):
-    builds, error = [], ""
+@pytest.mark.parametrize("subject", FAMILIES)
+def test_kernels_fit(pytestconfig, rig, subject, target):
+    compiled, backend = Compiled([]), rig.setup.backend.name
     if has_triton():
         # The self-tests build every shape of the builtin kernels, for every target.
-        is_asked_for = rig.run.named == (target.name,) or rig.run.machine.card
-        is_quick = rig.run.backend.name == DEFAULT_BACKEND and not is_asked_for
-        launch = partial(drive, rig.run.backend.name, target, [subject], is_quick)
-        builds, error = build_apart(launch, target)
-        if error and rig.run.machine.card:  # its kernels of other kinds may need a real GPU
-            builds, error = build_apart(launch, target, hide_gpus=False)
+        is_asked_for = pytestconfig.stash[RUN].named == (target.name,) or rig.machine.card
+        launch = partial(
+            drive, backend, target, [subject], backend == DEFAULT_BACKEND and not is_asked_for
+        )
+        compiled = build_in_subprocess(launch, target)
+        if compiled.error and rig.machine.card:  # its kernels of other kinds may need a real GPU
+            compiled = build_in_subprocess(launch, target, hide_gpus=False)
+    rig.backend.called.update(compiled.returned or ())
     # Kernels of another kind may refuse a card that they were not built for.
-    if not builds and (not error or runs_here_without_triton(rig, subject)):
+    if not compiled.builds and (not compiled.error or runs_here_without_triton(rig, subject)):
         rig.skip(Outcome.NOT_APPLICABLE, f"the backend launches no Triton kernel for {subject}")
-    rig.evidence, rig.builds = Evidence.COMPILED, builds
-    if problems := problems_of(builds) + [error] * bool(error):
-        raise CaseFailure("\n".join(problems))
+    rig.evidence, rig.builds = Evidence.COMPILED, compiled.builds
+    if compiled.problems:
+        raise CaseFailure("\n".join(compiled.problems), FailureKind.ERROR)

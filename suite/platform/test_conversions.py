@@ -7,7 +7,7 @@ import torch
 
 from infercts.harness.cases.checks import assert_identical
 from reference.formats import FORMATS
-from suite.drawing import Draws
+from suite.common.drawing import Draws
 from suite.platform.operands import DTYPES, from_codes, multiply, own_format, values_of
 
 pytestmark = [pytest.mark.platform, pytest.mark.silicon]
@@ -64,7 +64,7 @@ def test_torch(rig, source, result):
 @pytest.mark.parametrize("source", TYPES)
 def test_to_fp4(rig, probes, source):
     """Up to 6, as a scale that rounds up leaves them. Zero may have either sign."""
-    source, card = own_format(rig, source), rig.run.machine.card
+    source, card = own_format(rig, source), rig.machine.card
     x = inputs(source, "e2m1", rig.seed)
     out = torch.empty(len(x), dtype=torch.uint8, device=rig.device)
     arch = card.target.arch if card else "cpu"

@@ -8,12 +8,14 @@ from unittest.mock import patch
 import pytest
 import torch
 
-from infercts.compiling.process import build_apart
+from infercts.compiling.process import build_in_subprocess
 from infercts.harness.cases.checks import assert_identical
+from infercts.protocol import FAMILIES
 from infercts.results.records import Outcome
+from infercts.targets import all_targets
 from reference.formats import FORMATS
+from suite.common.compiling import drive
 from suite.platform.operands import multiply, own_format
-from suite.platform.shapes import SUBJECTS, drive
 
 pytestmark = [pytest.mark.platform, pytest.mark.silicon]
 
@@ -21,14 +23,14 @@ pytestmark = [pytest.mark.platform, pytest.mark.silicon]
 @pytest.fixture
 def described(rig):
     """The file of the card that is here, whichever target is asked for."""
-    name = rig.run.machine.card.target.name
-    if name not in rig.run.targets:
+    name = rig.machine.card.target.name
+    if name not in all_targets():
         rig.skip(Outcome.NOT_APPLICABLE, "this card has no target file")
-    return rig.run.targets[name]
+    return all_targets()[name]
 
 
 def test_limits_as_reported(rig, described):
-    reported = rig.run.machine.card.target
+    reported = rig.machine.card.target
     assert reported.warp_size == described.warp_size
     assert reported.shared_memory_bytes == described.shared_memory_bytes
 
@@ -73,12 +75,14 @@ def test_matrix_unit_reads_this_fp8(rig, probes, described):
     assert any(re.search("e4m3|fp8|f8f6f4", x) for x in used), f"{name} is multiplied by {used}"
 
 
-@pytest.mark.parametrize("subject", SUBJECTS)
+@pytest.mark.parametrize("subject", FAMILIES)
 def test_builds_predict_the_kernels_that_load(rig, probes, described, subject):
     """With the builtin kernels, whatever the backend."""
     from triton.runtime import JITFunction
 
-    predicted, error = build_apart(partial(drive, "builtin", described, [subject]), described)
+    predicted, error, _ = build_in_subprocess(
+        partial(drive, "builtin", described, [subject]), described
+    )
     assert not error
     loaded, run = {}, JITFunction.run
 

@@ -6,7 +6,7 @@ import torch
 from infercts.harness.cases.checks import assert_identical
 from infercts.harness.cases.memory import Guarded, NoRoom
 from infercts.results.records import Outcome
-from suite.drawing import Draws
+from suite.common.drawing import Draws
 
 pytestmark = [pytest.mark.platform, pytest.mark.silicon]
 
@@ -14,7 +14,7 @@ _BINS = 16
 
 
 def programs_that_fill(rig):
-    return 4 * rig.target.compute_units if rig.run.machine.card else 8
+    return 4 * rig.target.compute_units if rig.machine.card else 8
 
 
 def test_atomics_lose_nothing(rig, probes):
@@ -49,7 +49,7 @@ def test_stores_before_a_release_are_seen_after_it(rig, probes):
 
 def test_addresses_past_4_gib(rig, probes):
     """Past 8 GiB too, on a card with memory to spare."""
-    is_large = rig.run.machine.card and torch.cuda.mem_get_info()[0] > 32 * 2**30
+    is_large = rig.machine.card and torch.cuda.mem_get_info()[0] > 32 * 2**30
     top = 2**33 if is_large else 2**32
     try:
         memory = rig.when_there_is_room(lambda: Guarded(top + 64, rig.device, 0, sparse=True))
@@ -96,7 +96,7 @@ def test_repeated_launches_give_the_same_bits(rig, probes):
     one = (Draws(rig.seed).normal(2, 1, steps, 64, 128) / 4).bfloat16().to(rig.device)
     a, b = one.repeat(1, programs, 1, 1, 1)
     first = None
-    for _ in range(50 if rig.run.machine.card else 2):
+    for _ in range(50 if rig.machine.card else 2):
         scores, out = torch.full((2, programs, 64, 64), torch.nan, device=rig.device)
         probes.multiply[(programs,)](a, b, scores, steps, num_stages=3)
         probes.soften[(programs,)](scores, out)

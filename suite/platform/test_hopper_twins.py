@@ -9,12 +9,11 @@ from infercts.harness.cases.checks import assert_identical
 from infercts.harness.cases.stage import Stage
 from infercts.protocol import Scope
 from infercts.results.records import Outcome
-from suite.attention import step as attention
 from suite.attention.case import AttentionCase
-from suite.attention.problem import Problem as AttentionProblem
-from suite.indexer import step as indexer
+from suite.attention.operations import ATTENTION
+from suite.common.case import Context
 from suite.indexer.case import IndexerCase
-from suite.indexer.problem import Problem as IndexerProblem
+from suite.indexer.operations import LOGITS
 
 pytestmark = [pytest.mark.platform, pytest.mark.silicon, pytest.mark.sm90]
 
@@ -29,10 +28,13 @@ def builtin(rig, probes):
     return builtin
 
 
-def assert_twins_agree(rig, name, make_step):
+def assert_twins_agree(rig, builtin, operation, case, name):
+    context = Context(builtin, Scope(), rig.target)
+    steps = operation.steps_of(case.settled(context), rig.seed, context)
+
     def result():
         stage = Stage(frozenset(), rig.device, rig.seed)
-        step = make_step(stage)
+        (step,) = steps(stage)
         plan = step.plan()
         for _ in range(3):  # each launch begins while the last one runs
             step.launch(plan)
@@ -46,11 +48,9 @@ def assert_twins_agree(rig, name, make_step):
 @pytest.mark.parametrize("pattern", ["noise", "wide", "extremes"])
 def test_fp4_unpacking(rig, builtin, pattern):
     case = IndexerCase(requests=((4, 3000), (4, 70)), pattern=pattern, fp4_dot="unpacked")
-    problem = IndexerProblem(case.settled(rig, Scope()), rig.seed)
-    assert_twins_agree(rig, "logits 0", lambda on: indexer.Step(on, problem, builtin, rig.target))
+    assert_twins_agree(rig, builtin, LOGITS, case, "logits 0")
 
 
 def test_overlapped_launches(rig, builtin):
-    case = AttentionCase(requests=((1, 9000), (1, 700)), pattern="noise").settled(Scope())
-    problem = AttentionProblem(case, rig.seed, None)
-    assert_twins_agree(rig, "out", lambda on: attention.Step(on, problem, builtin, rig.target))
+    case = AttentionCase(requests=((1, 9000), (1, 700)), pattern="noise")
+    assert_twins_agree(rig, builtin, ATTENTION, case, "out")

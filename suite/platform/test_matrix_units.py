@@ -7,7 +7,7 @@ from infercts.harness.cases.checks import assert_within
 from reference.formats import FORMATS
 from reference.mxfp4 import dequantize, quantize
 from reference.rounding import FP32_STEP
-from suite.drawing import Draws
+from suite.common.drawing import Draws
 from suite.platform.operands import multiply, own_format
 
 pytestmark = [pytest.mark.platform, pytest.mark.silicon]

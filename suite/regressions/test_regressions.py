@@ -1,6 +1,5 @@
 """Inputs on which a property once failed: those in fixtures/regressions, and --regressions."""
 
-import dataclasses
 import json
 
 import pytest
@@ -8,8 +7,9 @@ import pytest
 from infercts.harness.cases.rig import CaseFailure
 from infercts.harness.session.options import MARKERS
 from infercts.harness.session.run import RUN
-from infercts.results.records import Outcome
-from suite.regressions.properties import find_property
+from infercts.results.records import FailureKind
+from infercts.targets import all_targets
+from suite.common.properties import properties_in
 
 pytestmark = pytest.mark.unpinned
 
@@ -24,18 +24,17 @@ def pytest_generate_tests(metafunc):
 
 
 def test_replay(rig, saved):
-    if not (prop := find_property(saved.property)):
-        raise CaseFailure(f"the suite has no property {saved.property}")
-    rig.run, rig.seed = dataclasses.replace(rig.run, example=json.dumps(saved.input)), saved.seed
-    if target := rig.run.targets.get(saved.target):
-        rig.target = rig.run.machine.fit(target)
     try:
-        prop(rig)
-    except pytest.skip.Exception as skipped:
-        if rig.skipped_as is Outcome.NOT_RUN:  # a damaged file must not pass for a skip
-            raise CaseFailure(skipped.msg) from None
-        raise
-    finally:
-        replayed, rig.rerun_options = rig.rerun_options, []
-    if not replayed:
-        raise CaseFailure(f"{saved.property} is no property, so it took no input")
+        prop = properties_in(saved.property.partition("::")[0])[saved.property]
+    except (ModuleNotFoundError, KeyError):
+        raise CaseFailure(
+            f"the suite has no property {saved.property}", FailureKind.ERROR
+        ) from None
+    try:
+        given = prop.read(json.dumps(saved.input))
+    except ValueError as problem:
+        raise CaseFailure(str(problem), FailureKind.ERROR) from None
+    rig.seed = saved.seed
+    if target := all_targets().get(saved.target):
+        rig.target = rig.machine.fit(target)
+    prop.check(rig, given)

@@ -2,7 +2,12 @@
 
 from typing import Literal
 
-from suite.drawing import DTYPES, ServingCase, draw_serving, inside, outside
+from infercts.protocol import Needs
+from suite.common.batching import (
+    Requests,
+)
+from suite.common.case import ServingCase
+from suite.common.drawing import DTYPES, draw_serving, inside
 
 _MOST_INTERPRETED_TILES = 60
 WIDTHS = (32, 1, 8, 24, 100, 128)
@@ -10,7 +15,7 @@ PAGE_SIZES = (4, 5, 8, 16)
 
 
 class SconvCase(ServingCase, frozen=True, kw_only=True):
-    requests: tuple[tuple[int, int], ...]  # (new tokens, tokens with those included)
+    requests: Requests
     heads: int = 2
     taps: int = 4
     others: tuple[int, int] = (16, 80)  # other streams' columns, before and behind this one's
@@ -32,8 +37,8 @@ class SconvCase(ServingCase, frozen=True, kw_only=True):
         tiles = sum(new for new, _ in self.requests) / 8 * -(-self.heads * self.width // 256)
         return tiles > _MOST_INTERPRETED_TILES
 
-    def settled(self, scope):
-        """With each open choice made inside the scope."""
+    def settled(self, context):
+        scope = context.scope
         page_sizes = inside(PAGE_SIZES, scope.page_sizes)
         roomy = [size for size in page_sizes if size >= self.taps]
         return self.but(
@@ -44,17 +49,17 @@ class SconvCase(ServingCase, frozen=True, kw_only=True):
             residual="residual" not in scope.without if self.residual is None else self.residual,
         )
 
-    def outside(self, scope):
-        features = ["silu"] * self.silu + ["residual"] * self.residual
-        features += [condition.value for condition in self.also]
-        features += ["padding"] * bool(self.dropped)
-        features += ["empty-requests"] * any(not new for new, _ in self.requests)
-        sizes = {"head_sizes": self.width, "page_sizes": self.page_size}
-        return outside(scope, features, dtypes=self.dtype, **sizes)
+    @property
+    def needs(self):
+        uses = {"silu": self.silu, "residual": self.residual, "padding": self.dropped}
+        uses["empty-requests"] = any(not new for new, _ in self.requests)
+        sizes = {"heads": self.heads, "width": self.width, "taps": self.taps}
+        return Needs(self.features(uses), self.dtype, self.width, self.page_size, sizes=sizes)
 
 
-def draw_case(choose, scope):
+def draw_case(choose, context):
     """`choose` picks from a list, whose simplest option comes first."""
+    scope = context.scope
     page_size = choose(inside(PAGE_SIZES, scope.page_sizes))
     new_tokens = [choose([1, 2, 3, 4, 7, 8, 9, 21]) for _ in range(choose([1, 2, 3, 5]))]
     return SconvCase(

@@ -1,21 +1,19 @@
 """The causal convolution over paged state: its output, and every element of the state."""
 
-import random
-from functools import partial
-
 import pytest
 
-from infercts.harness.cases.explore import explore
 from infercts.protocol import Condition
-from suite.drawing import CONTIGUOUS, DTYPES, PLAIN
+from suite.common.case import CONTIGUOUS, PLAIN
+from suite.common.drawing import DTYPES
+from suite.common.operation import check
+from suite.common.properties import matches_the_oracle, property_test, seeded_test
 from suite.naming import named
 from suite.sconv.case import SconvCase as Case
-from suite.sconv.case import draw_case
-from suite.sconv.step import check_sconv
+from suite.sconv.operations import SCONV
 
 pytestmark = pytest.mark.sconv
 
-MIXED = Case(requests=((1, 9), (11, 11), (2, 3), (6, 23)))
+MIXED = SCONV.typical
 
 
 @named(
@@ -36,51 +34,51 @@ MIXED = Case(requests=((1, 9), (11, 11), (2, 3), (6, 23)))
     },
 )
 def test_batch(rig, requests):
-    check_sconv(rig, Case(requests=requests))
+    check(rig, SCONV, Case(requests=requests))
 
 
 def test_no_rows_at_all(rig):
-    check_sconv(rig, Case(requests=((0, 0),), off=(Condition.PADDING,)))
+    check(rig, SCONV, Case(requests=((0, 0),), off=(Condition.PADDING,)))
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
 @named("residual", {"bare": False, "residual": True})
 @named("silu", {"linear": False, "silu": True})
 def test_activation_then_residual_then_one_rounding(rig, silu, residual, dtype):
-    check_sconv(rig, MIXED.but(silu=silu, residual=residual, dtype=dtype))
+    check(rig, SCONV, MIXED.but(silu=silu, residual=residual, dtype=dtype))
 
 
 def test_silu_where_exp_overflows(rig):
-    check_sconv(rig, MIXED.but(silu=True, residual=False, gain=100.0))
+    check(rig, SCONV, MIXED.but(silu=True, residual=False, gain=100.0))
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
 @named("residual", {"bare": False, "residual": True})
 def test_whole_range_of_the_type(rig, residual, dtype):
-    check_sconv(rig, MIXED.but(extreme=True, residual=residual, dtype=dtype))
+    check(rig, SCONV, MIXED.but(extreme=True, residual=residual, dtype=dtype))
 
 
 @pytest.mark.parametrize(("before", "behind"), [(0, 96), (96, 0), (3, 5), (1280, 128), (33_000, 0)])
 def test_other_streams_stay_intact(rig, before, behind):
-    check_sconv(rig, MIXED.but(others=(before, behind), off=(Condition.POISON,)))
+    check(rig, SCONV, MIXED.but(others=(before, behind), off=(Condition.POISON,)))
 
 
 @pytest.mark.parametrize(
     ("taps", "page_size"), [(1, 4), (2, 2), (3, 3), (4, 7), (4, 64), (8, 8), (17, 32)]
 )
 def test_taps_and_page_size(rig, taps, page_size):
-    check_sconv(rig, MIXED.but(taps=taps, page_size=page_size))
+    check(rig, SCONV, MIXED.but(taps=taps, page_size=page_size))
 
 
 @pytest.mark.parametrize(
     ("heads", "width"), [(1, 1), (3, 7), (5, 72), (1, 300), (8, 512), (9, 1024)]
 )
 def test_heads_and_width(rig, heads, width):
-    check_sconv(rig, MIXED.but(heads=heads, width=width))
+    check(rig, SCONV, MIXED.but(heads=heads, width=width))
 
 
 def test_model_shape(rig):
-    check_sconv(rig, Case(requests=((600, 600), *((1, 50),) * 64), heads=8, width=512))
+    check(rig, SCONV, Case(requests=((600, 600), *((1, 50),) * 64), heads=8, width=512))
 
 
 @named(
@@ -100,19 +98,14 @@ def test_model_shape(rig):
     },
 )
 def test_serving(rig, case):
-    check_sconv(rig, case)
+    check(rig, SCONV, case)
 
 
 @pytest.mark.parametrize("far", ["x", "out"])
 def test_rows_at_huge_offsets(rig, far):
     """Token index times row pitch: https://github.com/sgl-project/sglang/pull/33665"""
-    check_sconv(rig, MIXED.but(far=far, off=(Condition.PADDING,)))
+    check(rig, SCONV, MIXED.but(far=far, off=(Condition.PADDING,)))
 
 
-@pytest.mark.parametrize("draw", range(24))
-def test_seeded(rig, draw):
-    check_sconv(rig, draw_case(random.Random(rig.seed).choice, rig.scope("sconv")))
-
-
-def test_any_step_matches_the_oracle(rig):
-    explore(rig, Case, partial(draw_case, scope=rig.scope("sconv")), partial(check_sconv, rig))
+test_seeded = seeded_test(SCONV, 24)
+test_any_step_matches_the_oracle = property_test(matches_the_oracle(SCONV))

@@ -8,25 +8,22 @@ import pytest
 
 from infercts.backends import load_backend
 from infercts.cli import start
-from infercts.harness.cases.isolation import IsolatedBackend
+from infercts.harness.cases.rig import Rig
 from infercts.protocol import Condition
 from infercts.targets.detect import installed_driver
 
 
 @pytest.fixture
-def rig_with(rig):
-    """The rig, around another backend than the run's."""
+def rig_with(request, rig):
+    """Makes a rig around another backend than the run's."""
 
-    def swap(backend, graph=False):
-        loaded = load_backend(backend)
+    def make(backend, graph=False, **changes):
         # Plain torch waits for the device, so no graph can hold it.
-        without = frozenset() if graph else frozenset({Condition.GRAPH})
-        changes = {"backend": loaded, "triton_operations": set(), "without": without}
-        rig.run = dataclasses.replace(rig.run, **changes)
-        rig.backend = IsolatedBackend(loaded.implementation)
-        return rig
+        changes["without"] = frozenset() if graph else frozenset({Condition.GRAPH})
+        changes |= {"backend": load_backend(backend), "triton_operations": set()}
+        return Rig(dataclasses.replace(rig.setup, **changes), request.node.nodeid)
 
-    return swap
+    return make
 
 
 @pytest.fixture

@@ -1,4 +1,4 @@
-"""Builds Triton kernels for a GPU that is not here, and holds them to its limits."""
+"""Builds Triton kernels for a GPU that is not here, and checks them against its limits."""
 
 from __future__ import annotations
 
@@ -17,13 +17,12 @@ def check_kernels(launch: Callable[[], object], target: str) -> list[Build]:
     launch on the target, or if there is none.
     """
     # Imported late, so that the command line starts quickly.
-    from infercts.compiling.process import build_apart
-    from infercts.compiling.table import problems_of
+    from infercts.compiling.process import build_in_subprocess
     from infercts.targets import target_named
 
-    builds, error = build_apart(launch, target_named(target))
-    if problems := problems_of(builds) + [error] * bool(error):
-        raise AssertionError("\n".join(problems))
-    if not builds:
+    compiled = build_in_subprocess(launch, target_named(target))
+    if compiled.problems:
+        raise AssertionError("\n".join(compiled.problems))
+    if not compiled.builds:
         raise AssertionError("no Triton kernel was launched, so nothing was checked")
-    return builds
+    return compiled.builds

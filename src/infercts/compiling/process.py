@@ -9,20 +9,29 @@ from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
 from pathlib import Path
+from typing import Any, NamedTuple
 from unittest.mock import patch
 
+from infercts.compiling.table import problems_of
 from infercts.errors import InputError
 from infercts.results.builds import Build
 from infercts.targets import Target
 
 
-def build_apart(
-    launch: Callable[[], object], target: Target, *, hide_gpus: bool = True
-) -> tuple[list[Build], str]:
-    """The builds, and the error that ended `launch` early, or "".
+class Compiled(NamedTuple):
+    builds: list[Build]
+    error: str = ""  # that ended the launch early
+    returned: Any = None  # by a launch that is a generator
 
-    A `launch` that is a generator yields a name for each shape, before it launches that.
-    """
+    @property
+    def problems(self) -> list[str]:
+        return problems_of(self.builds) + [self.error] * bool(self.error)
+
+
+def build_in_subprocess(
+    launch: Callable[[], object], target: Target, *, hide_gpus: bool = True
+) -> Compiled:
+    """A `launch` that is a generator yields a name for each shape, before it launches that."""
     try:
         pickled = pickle.dumps(launch)
     except (pickle.PicklingError, AttributeError, TypeError) as problem:
@@ -40,21 +49,24 @@ def build_apart(
         try:
             return work.result()
         except BrokenProcessPool:
-            return [], f"the process that builds for {target.arch} died"
+            return Compiled([], f"the process that builds for {target.arch} died")
 
 
-def _build_here(pickled: bytes, target: Target) -> tuple[list[Build], str]:
+def _build_here(pickled: bytes, target: Target) -> Compiled:
     from infercts.compiling.capture import compiling_for
-    from infercts.compiling.disguise import disguised_as
+    from infercts.compiling.fake_device import faking_device
 
-    with compiling_for(target) as capture, disguised_as(target):
+    with compiling_for(target) as capture, faking_device(target):
         try:
             # Unpickling imports the kernels, which may already ask what card this is.
             shapes = pickle.loads(pickled)()
-            for shape in shapes if inspect.isgenerator(shapes) else ():
-                capture.shape = str(shape)
+            while inspect.isgenerator(shapes):
+                capture.shape = str(next(shapes))
+        except StopIteration as end:
+            return Compiled(capture.builds, returned=end.value)
         except Exception as problem:
             place = traceback.extract_tb(problem.__traceback__)[-1]
             where = f"{capture.shape or 'the launch'} raised at {Path(place.filename).name}"
-            return capture.builds, f"{where}:{place.lineno}: {type(problem).__name__}: {problem}"
-    return capture.builds, ""
+            error = f"{where}:{place.lineno}: {type(problem).__name__}: {problem}"
+            return Compiled(capture.builds, error)
+    return Compiled(capture.builds)

@@ -7,14 +7,15 @@ import msgspec
 import pytest
 
 from infercts import check_kernels
-from infercts.compiling.process import build_apart
+from infercts.compiling.process import build_in_subprocess
 from infercts.compiling.resources import multiplies_fp4_natively
 from infercts.errors import InputError
 from infercts.harness.cases.rig import CaseFailure
-from infercts.results.records import Evidence
+from infercts.protocol import FAMILIES
+from infercts.results.records import Evidence, FailureKind
 from infercts.targets import target_named
+from suite.common.compiling import drive
 from suite.platform import test_compile as compile_cases
-from suite.platform.shapes import SUBJECTS, drive
 
 pytestmark = pytest.mark.selftest
 
@@ -40,27 +41,32 @@ def test_command_shows_a_kernel_over_the_limit(shell):
 def test_command_passes_nothing_without_a_triton_kernel(shell):
     finished = shell("infercts", "compile", "--target", "cdna4", "--backend", "torch")
     assert finished.returncode == 0
-    assert finished.stdout.count("not-applicable: the backend launches no Triton kernel") == 3
+    assert finished.stdout.count("not-applicable: the backend launches no Triton kernel") == len(
+        FAMILIES
+    )
     assert finished.stdout.endswith("Not applicable: nothing was checked.\n")
 
 
-def test_compile_error_fails(rig_with):
+def test_compile_error_fails(pytestconfig, rig_with):
     rig = rig_with(f"{GREEDY}:DoesNotCompile")
-    with pytest.raises(CaseFailure, match=r"(?s)ragged .* does not compile for gfx950.*power of 2"):
-        compile_cases.test_kernels_fit(rig, "sconv", target_named("cdna4"))
+    with pytest.raises(
+        CaseFailure, match=r"(?s)ragged .* does not compile for gfx950.*power of 2"
+    ) as failure:
+        compile_cases.test_kernels_fit(pytestconfig, rig, "sconv", target_named("cdna4"))
+    assert failure.value.kind is FailureKind.ERROR
 
 
 @pytest.mark.parametrize("backend", ["Autotuned", "AsksTheCard"])
-def test_tile_that_the_card_would_get_is_the_one_judged(rig_with, backend):
+def test_tile_that_the_card_would_get_is_the_one_judged(pytestconfig, rig_with, backend):
     rig = rig_with(f"{GREEDY}:{backend}")
-    compile_cases.test_kernels_fit(rig, "sconv", target_named("sm120"))
-    assert rig.evidence is Evidence.COMPILED
+    compile_cases.test_kernels_fit(pytestconfig, rig, "sconv", target_named("sm120"))
+    assert (rig.evidence, rig.backend.called) == (Evidence.COMPILED, {"sconv"})
     assert 0 < max(build.shared_bytes for build in rig.builds) <= 2 * 2 * 64 * 64
 
 
 def test_fp4_that_falls_back_fails(greedy):
     claims_fp4 = msgspec.structs.replace(target_named("sm90"), fp4_dot="scaled")
-    (build,), _ = build_apart(greedy.launch_fp4_product, claims_fp4)
+    (build,) = build_in_subprocess(greedy.launch_fp4_product, claims_fp4).builds
     assert "falls back from sm90's FP4 instruction" in build.problem
 
 
@@ -84,7 +90,7 @@ def test_spill_in_a_loop_is_seen(greedy):
 @pytest.mark.parametrize("name", ["sm120", "sm121", "sm90", "cdna4", "cdna3"])
 def test_builtin_kernels_spill_in_no_loop_and_use_fp4_units(name):
     target = target_named(name)
-    builds, error = build_apart(partial(drive, "builtin", target, [*SUBJECTS]), target)
+    builds, error, _ = build_in_subprocess(partial(drive, "builtin", target, [*FAMILIES]), target)
     assert not error
     assert [build for build in builds if build.spills_in_loop] == []
     native = {multiplies_fp4_natively(build.matrix) for build in builds if build.kernel == "score"}

@@ -11,18 +11,19 @@ from suite.attention import test_long_contexts as long_contexts
 from suite.attention import test_numerics as numerics
 from suite.attention import test_serving as serving
 from suite.attention.case import AttentionCase
-from suite.attention.step import check_attention
-from suite.drawing import CONTIGUOUS, Draws
-from suite.sconv import test_convolution as convolution
-from suite.sconv.metadata import MetadataCase, check_metadata
-from suite.sconv.step import check_sconv
+from suite.attention.operations import ATTENTION
+from suite.common.case import CONTIGUOUS
+from suite.common.drawing import Draws
+from suite.common.operation import check
+from suite.sconv.metadata import MetadataCase
+from suite.sconv.operations import METADATA, SCONV
 from suite.selftest.backends import faulty as faulty_backends
 
 pytestmark = pytest.mark.selftest
 
 NOTHING = "no serving condition"
-base = partial(check_attention, case=serving.BASE)
-mixed = partial(check_sconv, case=convolution.MIXED)
+base = partial(check, scenario=ATTENTION, case=serving.BASE)
+mixed = partial(check, scenario=SCONV, case=SCONV.typical)
 in_bf16 = {"dtype": "bfloat16", "splits": 1}
 CAUGHT_BY = {
     "LosesOneKey": (partial(long_contexts.test_32k_decode, splits=1, pattern="census"), NOTHING),
@@ -49,7 +50,7 @@ CAUGHT_BY = {
     "InheritsHistory": (mixed, NOTHING),
     "RoundsBeforeTheResidual": (mixed, NOTHING),
     "LeavesPadding": (
-        partial(check_metadata, case=MetadataCase(lengths=(2,), padding=1)),
+        partial(check, scenario=METADATA, case=MetadataCase(lengths=(2,), padding=1)),
         "condition padding;",
     ),
 }
@@ -67,13 +68,13 @@ def test_fault_is_caught_and_the_right_kernel_is_not(rig_with, fault):
 @pytest.mark.parametrize(
     ("backend", "symptom"),
     [
-        ("faulty_backends:PlansLengthsIntoTheGraph", "out of bounds"),
-        ("torch_backend:Right", "synchronizing"),
+        ("faulty:PlansLengthsIntoTheGraph", "out of bounds"),
+        ("right:Right", "synchronizing"),
     ],
 )
 def test_step_that_no_graph_can_replay_is_caught(rig_with, backend, symptom):
     with pytest.raises(CaseFailure, match=rf"(?s){symptom}.*condition graph;"):
-        base(rig_with(f"suite.selftest.{backend}", graph=True))
+        base(rig_with(f"suite.selftest.backends.{backend}", graph=True))
 
 
 def test_a_flat_tolerance_on_noise_misses_a_lost_split():
@@ -93,7 +94,7 @@ def test_failure_names_the_element_both_values_and_the_bound(rig_with):
 @pytest.mark.parametrize("off", [(), CONTIGUOUS], ids=["strided", "contiguous"])
 def test_backend_with_its_own_cache_layout_passes(rig_with, off):
     rig = rig_with(f"{faulty_backends.__name__}:OwnLayout")
-    check_attention(rig, AttentionCase(requests=((3, 70),), head_size=(192, 128), off=off))
+    check(rig, ATTENTION, AttentionCase(requests=((3, 70),), head_size=(192, 128), off=off))
     assert rig.bound_used > 0
 
 

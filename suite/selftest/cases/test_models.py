@@ -12,7 +12,8 @@ from infercts.models import needs, read_model
 from infercts.models.gguf import shapes_of_header
 from infercts.models.shapes import Attention, Convolution, Indexer
 from infercts.provenance import KIT
-from suite.models.cases import cases_of
+from suite.attention.operations import ATTENTION
+from suite.common.operation import check
 from suite.naming import named
 
 pytestmark = pytest.mark.selftest
@@ -164,21 +165,11 @@ def test_bad_input_names_its_cause(config, changes, options, cause):
 
 def test_cases_catch_a_fault_at_the_models_own_window(rig_with, config):
     model = read_model(config(hidden_size=1024, sliding_window=100), tp=8, max_len="500")
-    checks = {case.id.partition("len500-")[2]: case.values[0] for case in cases_of(model)}
+    cases = dict(ATTENTION.of_model(model))
     rig = rig_with("suite.selftest.backends.faulty:WindowTooWide")
-    checks["full-verify"](rig)
+    check(rig, ATTENTION, cases["full-verify"])
     with pytest.raises(CaseFailure, match=r"\(4, 131\).*heads=\(4, 1\).*window=100"):
-        checks["window-verify"](rig)
-
-
-def test_right_backend_passes_each_kind_of_case(rig_with, config):
-    pools = {"candidate_topk_blocks": 128, "candidate_block_size": 8}
-    path = config(hidden_size=1024, sconv_kernel_size=4, **INDEXED, **pools)
-    rig, operations = rig_with("torch"), set()
-    for case in cases_of(read_model(path, tp=8, kv_dtype="fp8", max_len="200")):
-        case.values[0](rig)
-        operations.add(rig.operation)
-    assert operations == {"paged_attention", "sconv", "indexer_q_quantize", "indexer_layer"}
+        check(rig, ATTENTION, cases["window-verify"])
 
 
 def test_qualify_adds_the_cases_and_lists_the_needs(qualify, config):

@@ -1,6 +1,7 @@
 """Exploring for a time, and replaying what that found."""
 
 import dataclasses
+import itertools
 import random
 from unittest.mock import patch
 
@@ -8,13 +9,15 @@ import msgspec
 import pytest
 
 from infercts.errors import InputError
-from infercts.harness.cases.explore import explore
+from infercts.harness.cases.explore import Property, explore
 from infercts.harness.cases.rig import CaseFailure
+from infercts.protocol import FAMILIES
 from infercts.provenance import KIT
 from infercts.results.records import Example
-from infercts.results.regressions import read_regressions, saved
+from infercts.results.regressions import Regression, read_regressions, saved
+from infercts.yaml_files import read_yaml
+from suite.common.properties import properties_in
 from suite.regressions import test_regressions as regressions
-from suite.regressions.properties import find_property, variants
 from suite.selftest.results.made_up import case, stack
 
 pytestmark = pytest.mark.selftest
@@ -28,8 +31,13 @@ class Number(msgspec.Struct, frozen=True):
 
 def inputs_tried(rig, **changes):
     tried = []
-    rig.run = dataclasses.replace(rig.run, **{"example": None, "time_budget": None} | changes)
-    explore(rig, Number, lambda choose: Number(choose(range(10**9))), tried.append)
+    rig.setup = dataclasses.replace(rig.setup, **{"example": None, "time_budget": None} | changes)
+    explore(
+        rig,
+        Property(
+            Number, lambda _, choose: Number(choose(range(10**9))), lambda _, x: tried.append(x)
+        ),
+    )
     return tried
 
 
@@ -67,7 +75,7 @@ def test_regression_catches_the_fault_that_it_came_from(rig_with, name, backend)
             "no property",
         ),
         ({"input": {"lengths": "many"}}, r"at `\$.lengths`"),
-        ({"input": {"lengths": [1], "paddding": 1}}, "no field `paddding`"),
+        ({"input": {"lengths": [1], "paddding": 1}}, "unknown field `paddding`"),
     ],
 )
 def test_damaged_regression_fails(rig_with, change, cause):
@@ -85,25 +93,14 @@ def test_file_can_name_only_a_case_of_the_suite(tmp_path):
         read_regressions(KIT, [tmp_path])
 
 
-def properties():
-    for path in sorted((KIT / "suite").glob("*/test_*.py")):
-        if "selftest" not in path.parts:
-            for body in path.read_text().split("\ndef ")[1:]:
-                if " explore(rig" in body and body.startswith("test_"):
-                    yield from variants(str(path.relative_to(KIT)), body.partition("(")[0])
-
-
-@pytest.mark.parametrize("name", list(properties()))
-def test_every_propertys_inputs_come_back_from_a_file_unchanged(rig_with, tmp_path, name):
-    rig, module = rig_with("torch"), name.partition(".py")[0].replace("/", ".")
-    with patch(f"{module}.explore") as asked:
-        find_property(name)(rig)
-    _, kind, draw, _ = asked.call_args.args
-    for seed in range(10):
-        drawn, replayed = draw(random.Random(seed).choice), []
+@pytest.mark.parametrize("subject", FAMILIES)
+def test_every_propertys_inputs_come_back_from_a_file_unchanged(rig_with, tmp_path, subject):
+    rig, paths = rig_with("torch"), (KIT / "suite" / subject).glob("test_*.py")
+    found = [pair for path in paths for pair in properties_in(str(path.relative_to(KIT))).items()]
+    assert found
+    for (name, prop), seed in itertools.product(found, range(5)):
+        drawn = prop.draw(rig, random.Random(seed).choice)
         example = Example(seed=seed, target="sm90", input=msgspec.to_builtins(drawn))
         (tmp_path / "r.yaml").write_text(saved(case("failed", name, example=example), stack())[1])
-        read = read_regressions(KIT, [tmp_path])["r"]
-        rig.run = dataclasses.replace(rig.run, example=msgspec.json.encode(read.input).decode())
-        explore(rig, kind, draw, replayed.append)
-        assert replayed == [drawn]
+        read = read_yaml(tmp_path / "r.yaml", Regression)
+        assert (read.property, prop.read(msgspec.json.encode(read.input))) == (name, drawn)

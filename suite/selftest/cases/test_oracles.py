@@ -10,19 +10,17 @@ from torch.nn.functional import conv1d, scaled_dot_product_attention, silu
 
 from infercts import Scope
 from infercts.harness.cases.checks import Mismatch, assert_within
+from infercts.targets import target_named
 from reference import mxfp4
 from reference.attention import attention
 from reference.sconv import convolution, sequence_metadata
 from reference.selection import misselection
-from suite.attention.case import draw_case
-from suite.attention.problem import Problem
-from suite.batching import int32
-from suite.drawing import Draws
-from suite.indexer import case as indexer_case
-from suite.indexer import problem as indexer_problem
-from suite.indexer import writers
-from suite.sconv import case as sconv_case
-from suite.sconv import step as sconv_step
+from suite.attention.operations import ATTENTION
+from suite.common.batching import int32
+from suite.common.case import Context
+from suite.common.drawing import Draws
+from suite.indexer.operations import K_STORE, LOGITS
+from suite.sconv.operations import SCONV
 
 pytestmark = pytest.mark.selftest
 
@@ -100,34 +98,41 @@ def test_no_wrong_value_is_within_a_bound(wrong):
         assert_within("x", torch.tensor([1, wrong]), want, bound)
 
 
-def test_inputs_are_the_same_on_every_machine():
-    """A deliberate change to a generator changes this digest; nothing else may."""
+def drawn_problem(operation, choose, seed):
+    context = Context(None, Scope(), target_named("sm120"))
+    return operation.problem(operation.draw(choose, context), seed, context)
+
+
+def attention_inputs(choose, seed):
+    problem = drawn_problem(ATTENTION, choose, seed)
+    return *problem.q, *problem.k, *problem.v
+
+
+def convolution_inputs(choose, seed):
+    problem = drawn_problem(SCONV, choose, seed)
+    return problem.weight, *problem.inputs
+
+
+def indexer_inputs(choose, seed):
+    (layer,), keys = (
+        drawn_problem(LOGITS, choose, seed).layers,
+        drawn_problem(K_STORE, choose, seed),
+    )
+    return *layer.queries[0], *layer.keys[0], keys.x, keys.values
+
+
+@pytest.mark.parametrize(
+    ("inputs", "seeds", "pinned"),
+    [
+        (attention_inputs, 10, "89c8e2fcc3f1b960"),
+        (convolution_inputs, 10, "5afd041e322bdafe"),
+        (indexer_inputs, 6, "c9c5d1d25f90c3e1"),
+    ],
+)
+def test_inputs_are_the_same_on_every_machine(inputs, seeds, pinned):
+    """A deliberate change to a generator changes its digest; nothing else may."""
     digest = hashlib.sha256()
-    for seed in range(10):
-        problem = Problem(draw_case(random.Random(seed).choice, Scope()), seed, "e4m3fn")
-        for tensor in *problem.q, *problem.k, *problem.v:
+    for seed in range(seeds):
+        for tensor in inputs(random.Random(seed).choice, seed):
             digest.update(tensor.view(torch.uint8).numpy().tobytes())
-    assert digest.hexdigest()[:16] == "89c8e2fcc3f1b960"
-
-
-def test_indexer_inputs_are_the_same_on_every_machine():
-    digest = hashlib.sha256()
-    for seed in range(6):
-        choose = random.Random(seed).choice
-        case = indexer_case.draw_case(choose, Scope(), selects=False)
-        (layer,) = indexer_problem.Problem(case, seed).layers
-        keys = writers.Vectors(writers.draw_writer_case(choose, Scope()), seed, are_keys=True)
-        for tensor in *layer.queries[0], *layer.keys[0], keys.x, keys.values:
-            digest.update(tensor.view(torch.uint8).numpy().tobytes())
-    assert digest.hexdigest()[:16] == "c9c5d1d25f90c3e1"
-
-
-def test_convolution_inputs_are_the_same_on_every_machine():
-    digest = hashlib.sha256()
-    for seed in range(10):
-        problem = sconv_step.Problem(
-            sconv_case.draw_case(random.Random(seed).choice, Scope()), seed
-        )
-        for tensor in problem.weight, *problem.inputs:
-            digest.update(tensor.view(torch.uint8).numpy().tobytes())
-    assert digest.hexdigest()[:16] == "5afd041e322bdafe"
+    assert digest.hexdigest()[:16] == pinned

@@ -12,6 +12,7 @@ from infercts.cli import bench
 from infercts.errors import InputError
 from infercts.harness.cases.machine import Machine
 from infercts.harness.cases.rig import CaseFailure
+from infercts.harness.session.run import RUN
 from infercts.models.shapes import Attention as Layer
 from infercts.models.shapes import Convolution as Stream
 from infercts.models.shapes import Indexer, Shapes
@@ -19,51 +20,75 @@ from infercts.results import speed_table
 from infercts.results.speed import read_records
 from infercts.targets import target_named
 from infercts.targets.detect import Card
+from suite.attention import perf as attention
 from suite.attention.case import AttentionCase
+from suite.attention.operations import ATTENTION
+from suite.common.workloads import Work
+from suite.families import OPERATIONS
+from suite.indexer import perf as indexer
 from suite.naming import named
-from suite.perf import limits
+from suite.perf import ceilings, limits
 from suite.perf import test_speed as perf
-from suite.perf.attention import Attention
-from suite.perf.sconv import Convolution, Metadata
-from suite.perf.scoring import Logits, Topk
-from suite.perf.shapes import WORKLOADS, of_model
 from suite.perf.timing import time_launches
-from suite.perf.writers import KStore, QQuantize
+from suite.sconv import perf as sconv
 from suite.selftest.results import made_up
 
 pytestmark = pytest.mark.selftest
 
-_MIXED = AttentionCase(requests=((1, 70), (5, 33)), heads=(4, 2))
-each_kind = named(
-    "workload",
+_MIXED = AttentionCase(requests=((1, 70), (5, 33)), heads=(4, 2), head_size=128)
+
+
+@named(
+    "kind",
     {
-        "attention": Attention(case=_MIXED),
-        "attention-features": Attention(
-            case=_MIXED.but(fp8=True, window=9, sinks=True, softcap=3.0)
+        "attention": ("paged_attention", attention.workload(_MIXED)),
+        "attention-features": (
+            "paged_attention",
+            attention.workload(_MIXED.but(fp8=True, window=9, sinks=True, softcap=3.0)),
         ),
-        "logits": Logits(requests=2, new=2, context=130),
-        "layer": Logits(requests=1, new=9, context=130, k=8),
-        "topk": Topk(rows=4, width=300, k=8),
-        "k-store": KStore(tokens=256),
-        "q-quantize": QQuantize(tokens=32),
-        "sconv": Convolution(requests=2, new=3, heads=2, width=32),
-        "metadata": Metadata(lengths=(1, 3)),
+        "logits": ("indexer_logits", indexer.scoring(2, 2, 130)),
+        "layer": ("indexer_layer", indexer.scoring(1, 9, 130, k=8)),
+        "topk": ("topk", indexer.topk(4, 300, 8)),
+        "quantize": ("mxfp4_quantize", indexer.quantize(64)),
+        "k-store": ("indexer_k_store", indexer.k_store(256)),
+        "q-quantize": ("indexer_q_quantize", indexer.q_quantize(32)),
+        "sconv": ("sconv", sconv.convolution_workload(2, 3, heads=2, width=32)),
+        "metadata": ("sconv_seq_metadata", sconv.metadata_workload(1, 3)),
     },
 )
-
-
-@each_kind
-def test_right_backend_passes_and_an_idle_one_fails(rig_with, workload):
-    rig = rig_with("torch")
-    perf.test_result(rig, workload)
-    rig.backend = SimpleNamespace(**{workload.operation: lambda *_: None})
+def test_right_backend_passes_and_an_idle_one_fails(rig_with, kind):
+    rig, (name, workload) = rig_with("torch"), kind
+    perf.test_result(rig, OPERATIONS[name], workload)
+    rig.backend = SimpleNamespace(**{name: lambda *_: None})
     with pytest.raises(CaseFailure, match=r"not finite|differ|are due|out of bounds"):
-        perf.test_result(rig, workload)
+        perf.test_result(rig, OPERATIONS[name], workload)
+
+
+@pytest.mark.parametrize("name", ["sconv", "sconv_seq_metadata"])
+def test_each_timed_launch_has_inputs_of_its_own(rig_with, monkeypatch, name):
+    rig, operation, outputs = rig_with("torch"), OPERATIONS[name], []
+    rig.backend = SimpleNamespace(**{name: lambda *arguments: outputs.append(arguments[3])})
+    monkeypatch.setattr(torch.cuda, "synchronize", lambda: None)
+    launches = perf.warm_launches(rig, operation, next(iter(operation.workloads.values())))
+    assert len({out.data_ptr() for out in outputs}) == len(launches) > 1
+
+
+@pytest.mark.parametrize(
+    ("target", "operands", "microseconds"),
+    [("sm90", "bf16", 9), ("sm90", "fp8", 5), ("sm90", "fp4", 9), ("cdna4", "fp4", 3)],
+)
+def test_floor_has_the_rate_of_the_unit_that_does_the_work(
+    monkeypatch, target, operands, microseconds
+):
+    monkeypatch.setattr(ceilings, "_launch_and_read", lambda: (1, 3))
+    monkeypatch.setattr(ceilings, "_teraflops", lambda dtype: 1000 / dtype.itemsize)
+    figures = ceilings.ceilings(target_named(target), Work(1, 4 * 10**9, operands))
+    assert figures["floor_microseconds"] == microseconds
 
 
 def test_work_counts_only_keys_that_are_seen():
     case = AttentionCase(requests=((2, 100),), heads=(4, 2), head_size=(192, 128), window=10)
-    assert Attention(case=case).work == (11 * 2 * 320 * 2, 20 * 4 * 320 * 2)
+    assert attention.workload(case).work[:2] == (11 * 2 * 320 * 2, 20 * 4 * 320 * 2)
 
 
 def test_model_gets_workloads_of_its_own():
@@ -73,7 +98,7 @@ def test_model_gets_workloads_of_its_own():
         convolutions=(Stream(heads=2, width=64, taps=3),),
         indexer=Indexer(heads=32, head_size=128, k=512, ratios=(2,)),
     )
-    found = dict(of_model(model))
+    found = dict(x for op in OPERATIONS.values() for x in op.workloads_of_model(model))
     assert list(found) == [
         *("attention-full-1x8192", "attention-full-32x4096"),
         *("sconv-2x64-64x1", "sconv-2x64-1x8192", "layer-ratio2-4x4096"),
@@ -82,18 +107,18 @@ def test_model_gets_workloads_of_its_own():
 
 
 @pytest.mark.parametrize(
-    ("took", "noise", "share", "objection"),
+    ("took", "noise", "must_reach", "objection"),
     [
         (105, 0, 0.5, None),
         (109, 4, None, None),
         (109, 1, None, "9% slower than its record"),
         (115, 50, None, "15% slower than its record"),
-        (100, 0, 0.7, "60% of the floor, and 70% is due"),
+        (100, 0, 0.7, "60% of the floor; it must reach 70%"),
     ],
 )
-def test_limits(took, noise, share, objection):
+def test_limits(took, noise, must_reach, objection):
     figures = {"microseconds": took, "noise_microseconds": noise, "floor_microseconds": 60}
-    found = limits.objection(figures, {"microseconds": 100}, share)
+    found = limits.objection(figures, {"microseconds": 100}, must_reach)
     assert objection in found if objection else found is None
 
 
@@ -102,11 +127,6 @@ def test_time_of_under_two_launches_is_held_to_no_record(took, fails):
     figures = {"microseconds": took, "noise_microseconds": 0, "floor_microseconds": 0.82}
     figures["launch_microseconds"] = 0.82
     assert bool(limits.objection(figures, {"microseconds": 0.7}, None)) == fails
-
-
-def test_shares_are_stated_only_where_a_card_was_measured():
-    assert all(limits.least_share("sm90", name) for name in WORKLOADS)
-    assert limits.least_share("cdna4", "attention-1x128K") is None
 
 
 def timed(microseconds):
@@ -124,10 +144,10 @@ def test_baseline_serves_its_own_backend_and_card(tmp_path):
 
 
 @pytest.mark.parametrize(("named", "is_held"), [((), True), (("sm90",), True), (("cdna4",), False)])
-def test_record_does_not_bind_a_rehearsal_on_its_card(rig_with, named, is_held):
+def test_record_does_not_bind_a_rehearsal_on_its_card(pytestconfig, named, is_held):
     machine, record = Machine(Card(target_named("sm90"), 2**36)), {"microseconds": 40}
     run = dataclasses.replace(
-        rig_with("torch").run,
+        pytestconfig.stash[RUN],
         machine=machine,
         named=named,
         speed_records={machine.card_name: {"case": record}},
@@ -169,18 +189,14 @@ def test_bench_times_nothing_without_a_gpu(shell):
 
 @pytest.mark.silicon
 @pytest.mark.perf
-def test_unchanged_kernel_passes_ten_times_and_a_slower_one_fails(request, rig_with):
-    rig, name = rig_with("builtin"), "attention-8x8K"
+def test_unchanged_kernel_passes_ten_times_and_a_slower_one_fails(rig_with):
+    rig, record = rig_with("builtin"), None
 
     def run():
-        perf.test_speed(request, rig, name, WORKLOADS[name])
+        perf.measure(rig, ATTENTION, ATTENTION.workloads["attention-8x8K"], record)
 
     run()
     record = dict(rig.figures)
-    records = {rig.run.machine.card_name: {request.node.nodeid: record}}
-    rig.run = dataclasses.replace(
-        rig.run, speed_records=records, timed_cases={request.node.nodeid}, named=()
-    )
     for _ in range(10):
         run()
 
@@ -213,8 +229,8 @@ def leave_memory_cached():
 @pytest.mark.parametrize("disturb", [heat, leave_memory_cached])
 @pytest.mark.parametrize("name", ["topk-512-of-128x4K", "attention-8x8K"])
 def test_time_does_not_depend_on_the_work_before_it(rig_with, name, disturb):
-    workload = WORKLOADS[name]
-    launches = perf.warm_launches(perf.checked_bench(rig_with("builtin"), workload), workload)
+    (operation,) = (x for x in OPERATIONS.values() if name in x.workloads)
+    launches = perf.warm_launches(rig_with("builtin"), operation, operation.workloads[name])
     at_rest = time_launches(launches).microseconds
     disturb()
     assert time_launches(launches).microseconds == pytest.approx(at_rest, rel=0.03)

@@ -8,7 +8,7 @@ import torch
 
 from infercts.harness.cases.machine import this_machine
 from reference.mxfp4 import dequantize
-from suite.drawing import Draws
+from suite.common.drawing import Draws
 
 pytestmark = pytest.mark.selftest
 

@@ -13,8 +13,8 @@ from infercts.kernels.attention.plan import Plan, Scratch
 from infercts.protocol import Condition
 from infercts.protocol.conditions import DEFAULT_CONDITIONS
 from suite.attention.case import AttentionCase
-from suite.attention.problem import Problem
-from suite.attention.step import Step
+from suite.attention.operations import ATTENTION
+from suite.common.operation import context_of
 from suite.naming import named
 
 pytestmark = pytest.mark.selftest
@@ -112,9 +112,11 @@ def test_bad_convolution_input(builtin, changes, cause):
 
 
 def make_step(rig, **fields):
-    case = AttentionCase(**fields).settled(rig.scope("paged_attention"))
+    context = context_of(rig, ATTENTION.name)
+    case = AttentionCase(**fields).settled(context)
     stage = Stage(DEFAULT_CONDITIONS - {Condition.HUGE_OFFSETS, Condition.PADDING}, rig.device, 0)
-    return Step(stage, Problem(case, 0, None), rig.backend, rig.target)
+    (step,) = ATTENTION.steps_of(case, 0, context)(stage)
+    return step
 
 
 @pytest.mark.silicon

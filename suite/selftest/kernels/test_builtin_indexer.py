@@ -9,11 +9,11 @@ from infercts import IndexerBatch, IndexerQueries, PageLayout, Planning, Scope, 
 from infercts.harness.cases.launches import watching_launches
 from infercts.harness.cases.stage import Stage
 from infercts.targets import target_named
-from suite.indexer import test_topk
+from suite.common.case import Context
+from suite.common.operation import check
 from suite.indexer.case import ALL_LAYERS, IndexerCase
-from suite.indexer.problem import Problem
-from suite.indexer.step import Step, check_indexer
-from suite.indexer.writers import WriterCase, check_k_store, check_q_quantize
+from suite.indexer.operations import K_STORE, LAYER, LOGITS, Q_QUANTIZE, TOPK
+from suite.indexer.topk import TopkCase
 from suite.selftest.kernels.test_builtin import builtin, call, ints, zeros  # noqa: F401
 
 pytestmark = pytest.mark.selftest
@@ -68,14 +68,14 @@ def test_bad_input_to_the_bare_operations(builtin):  # noqa: F811
 
 
 @pytest.mark.parametrize("rotary", [2, 40, 128])
-@pytest.mark.parametrize("check", [check_k_store, check_q_quantize])
-def test_other_rotary_sizes(rig_with, check, rotary):
-    check(rig_with("builtin"), WriterCase(requests=((3, 70),), rotary=rotary))
+@pytest.mark.parametrize("operation", [K_STORE, Q_QUANTIZE], ids=["k-store", "q-quantize"])
+def test_other_rotary_sizes(rig_with, operation, rotary):
+    check(rig_with("builtin"), operation, operation.typical.but(requests=((3, 70),), rotary=rotary))
 
 
 @pytest.mark.parametrize("k", [2049, 8192])
 def test_k_past_2048(rig_with, k):
-    test_topk.check(rig_with("builtin"), test_topk.Case(lengths=(k - 1, k + 1, 20_000), k=k))
+    check(rig_with("builtin"), TOPK, TopkCase(lengths=(k - 1, k + 1, 20_000), k=k))
 
 
 @pytest.mark.parametrize(("width", "k"), [(20_000, 64), (33_000, 512)])
@@ -94,7 +94,8 @@ def test_shortlists_serve_for_ordinary_scores(builtin, width, k):  # noqa: F811
 
 def test_hoppers_twins_differ_in_their_instructions_alone(rig, builtin):  # noqa: F811
     """With other warps or tiles, they would round their sums differently."""
-    case = IndexerCase(requests=((4, 70),), fp4_dot="unpacked").settled(rig, Scope())
+    context = Context(builtin, Scope(), target_named("sm90"))
+    case = IndexerCase(requests=((4, 70),), fp4_dot="unpacked").settled(context)
 
     def options(on_hopper):
         stage = Stage(frozenset(), rig.device, rig.seed)
@@ -102,7 +103,7 @@ def test_hoppers_twins_differ_in_their_instructions_alone(rig, builtin):  # noqa
             patch("infercts.kernels.hopper.is_active", lambda: on_hopper),
             patch("infercts.kernels.indexer.layers.score") as score,
         ):
-            step = Step(stage, Problem(case, rig.seed), builtin, target_named("sm90"))
+            (step,) = LOGITS.steps_of(case, rig.seed, context)(stage)
             step.launch(step.plan())
         return score[()].call_args.kwargs
 
@@ -113,5 +114,5 @@ def test_two_consumers_share_one_gather_list(rig_with):
     case = IndexerCase(requests=((1, 90),), layers=ALL_LAYERS, k=6, pool=2, gather=True)
     launched = []
     with watching_launches(launched.append):
-        check_indexer(rig_with("builtin"), case)
+        check(rig_with("builtin"), LAYER, case)
     assert (launched.count("score"), launched.count("list_candidates")) == (4, 1)

@@ -13,7 +13,8 @@ from infercts.backends.peers.aiter_ops import flash, indexer
 from infercts.errors import InputError
 from infercts.targets import target_named
 from suite.attention import test_serving as serving
-from suite.batching import int32
+from suite.common.batching import int32
+from suite.common.operation import check
 from suite.naming import named
 from suite.selftest.backends.right import Right
 
@@ -63,7 +64,7 @@ def test_aiter_fa_gets_the_keys_that_its_queries_see(rig_with, install_aiter, re
     install_aiter(*flash.ADAPTER.calls)
     rig = rig_with("aiter-fa")
     case = serving.BASE.but(requests=requests, pattern="needles", **scoring)
-    serving.check_attention(rig, case)
+    check(rig, serving.ATTENTION, case)
     assert rig.bound_used > 0
 
 
@@ -74,9 +75,9 @@ MXFP4 = indexer.K_STORE.calls + indexer.Q_QUANTIZE.calls + indexer.LOGITS.calls
 def test_aiter_without_mxfp4_still_loads_and_names_the_release(rig_with, install_aiter):
     install_aiter(ATTENTION)
     rig = rig_with("aiter")
-    assert list(rig.run.backend.scopes) == ["paged_attention"]
+    assert list(rig.setup.backend.scopes) == ["paged_attention"]
     with pytest.raises(pytest.skip.Exception, match=r"needs an aiter newer than v0\.1\.20\.post1"):
-        rig.scope("indexer_logits")
+        rig.require("indexer_logits")
 
 
 def test_aiter_with_mxfp4_has_the_indexer(install_aiter):

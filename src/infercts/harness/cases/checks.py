@@ -31,7 +31,7 @@ def _element(name: str, index: tuple[int, ...], locate: Locator | None) -> str:
 def assert_within(
     name: str, got: Tensor, want: Tensor, bound: Tensor, locate: Locator | None = None
 ) -> float:
-    """Returns the largest share of its bound that an element used."""
+    """Returns the largest fraction of its bound that an element used."""
     if got.shape != want.shape:
         raise Mismatch(f"{name} has shape {list(got.shape)}, not {list(want.shape)}")
     if not (want.isfinite().all() and bound.isfinite().all()):
@@ -39,17 +39,17 @@ def assert_within(
     if not got.numel():
         return 0.0
     error = (got.double() - want).abs()
-    share = torch.where(error == 0, 0, error / bound).nan_to_num(nan=torch.inf, posinf=torch.inf)
-    worst = _coordinates(share)
-    if share[worst] > 1:
-        excess = f" ({float(share[worst]):.3g} times over)" if share[worst].isfinite() else ""
+    ratio = torch.where(error == 0, 0, error / bound).nan_to_num(nan=torch.inf, posinf=torch.inf)
+    worst = _coordinates(ratio)
+    if ratio[worst] > 1:
+        excess = f" ({float(ratio[worst]):.3g} times over)" if ratio[worst].isfinite() else ""
         raise Mismatch(
-            f"{int((share > 1).sum())} of {share.numel()} elements are out of bounds. The worst is "
+            f"{int((ratio > 1).sum())} of {ratio.numel()} elements are out of bounds. The worst is "
             f"{_element(name, worst, locate)}:\n"
             f"  got {float(got[worst]):.8g}, expected {float(want[worst]):.8g}, "
             f"bound {float(bound[worst]):.3g}{excess}"
         )
-    return float(share[worst])
+    return float(ratio[worst])
 
 
 def assert_identical(name: str, got: Tensor, want: Tensor, locate: Locator | None = None) -> None:

@@ -1,11 +1,10 @@
-"""Finds which serving conditions a failure takes."""
+"""Finds the serving conditions without which a failure does not happen."""
 
 from collections.abc import Callable
 from functools import cache
 
 from infercts.protocol import Condition
-
-Conditions = frozenset[Condition]
+from infercts.protocol.conditions import Conditions
 
 
 def needed_conditions(
@@ -37,9 +36,10 @@ def names(conditions: Conditions) -> list[str]:
 
 def explain(needed: Conditions) -> str:
     if not needed:
-        return "It takes no serving condition to show."
+        return "It also fails with no serving condition on."
     listed = names(needed)
     kind = "condition" if len(listed) == 1 else "conditions"
     return (
-        f"It takes the serving {kind} {' and '.join(listed)}; --without={listed[0]} turns that off."
+        f"It fails only with the serving {kind} {' and '.join(listed)}; "
+        f"--without={listed[0]} turns that off."
     )

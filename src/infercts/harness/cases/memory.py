@@ -55,7 +55,7 @@ class NoRoom(torch.OutOfMemoryError):
     """The card cannot hold a case's own tensors, which is no fault of the backend."""
 
 
-def _allocate(size: int, device: torch.device, fill: int, sparse: bool) -> Tensor:
+def allocate_bytes(size: int, device: torch.device, fill: int, sparse: bool = False) -> Tensor:
     if not sparse or device.type != "cpu":
         try:
             return torch.full((size,), fill, dtype=torch.uint8, device=device)
@@ -72,8 +72,8 @@ class Guarded:
     """Device bytes between two guard bands."""
 
     def __init__(self, size: int, device: torch.device, fill: int, sparse: bool = False) -> None:
-        self._fill = fill
-        self._whole = _allocate(size + 2 * GUARD_BYTES, device, fill, sparse)
+        self._fill, self.nbytes = fill, size + 2 * GUARD_BYTES
+        self._whole = allocate_bytes(self.nbytes, device, fill, sparse)
         self._bands = self._whole[:GUARD_BYTES], self._whole[-GUARD_BYTES:]
         for band in self._bands:
             band.fill_(fill)
@@ -90,6 +90,8 @@ class Guarded:
         self, dtype: torch.dtype, shape: Sequence[int], strides: Sequence[int]
     ) -> Tensor:
         """A tensor whose storage starts where it does."""
+        if self._whole.is_meta:  # whose storage cannot be sliced
+            return self.view(dtype, shape, strides)
         storage = self._whole.untyped_storage()[GUARD_BYTES:]
         return self._whole.new_empty(0, dtype=dtype).set_(storage, 0, shape, strides)
 
@@ -117,6 +119,7 @@ class Buffer:
         skipped = layout.first_row * pitch * item
         size = skipped + max(rows - 1, 0) * pitch * item + row_bytes
         self._memory = Guarded(size, device, fill, sparse=layout.far or skipped > 0)
+        self.nbytes = self._memory.nbytes
         self._rows = self._memory.view(torch.uint8, (rows, row_bytes), (pitch * item, 1), skipped)
         shape, strides = (layout.first_row + rows, *values.shape[1:]), (pitch, *self._strides[1:])
         if layout.padded or layout.odd:
@@ -134,6 +137,10 @@ class Buffer:
 
     def restore(self) -> None:
         self._rows.copy_(self._image)
+
+    def keep(self) -> None:
+        """Its present contents are from now on those that it should hold."""
+        self._image = self._snapshot()
 
     def overwrite(self, values: Tensor | None) -> None:
         """Other contents until the next restore: the given ones, or zeros."""

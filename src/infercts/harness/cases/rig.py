@@ -1,33 +1,33 @@
-"""What a case holds: the backend under test, and the way to put it on trial."""
+"""What a case holds: the backend under test, and the means to run steps against it."""
 
 import gc
 import hashlib
 import sys
 import time
 import traceback
-from collections.abc import Callable, Collection
+from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
-from typing import Any, NoReturn, TypeVar
+from typing import NoReturn, TypeVar
 
 import pytest
 import torch
 
 from infercts.harness.cases.checks import Mismatch
-from infercts.harness.cases.diagnosis import Conditions, explain, needed_conditions
+from infercts.harness.cases.diagnosis import explain, needed_conditions
 from infercts.harness.cases.isolation import IsolatedBackend
 from infercts.harness.cases.launches import watching_launches
 from infercts.harness.cases.memory import NoRoom
+from infercts.harness.cases.setup import Setup
 from infercts.harness.cases.stage import ODD_TURNS, Stage
-from infercts.harness.session.run import RUN
-from infercts.protocol import Condition, Scope, Unsupported
-from infercts.protocol.conditions import possible
+from infercts.harness.cases.steps import Steps, run_steps
+from infercts.protocol import Condition, Needs, Scope, Unsupported
+from infercts.protocol.conditions import Conditions, possible
 from infercts.results.builds import Build
 from infercts.results.records import Evidence, Example, FailureKind, Outcome
 
 Result = TypeVar("Result")
-Attempt = Callable[[Stage], float | None]
 _REFUSALS = Unsupported, pytest.skip.Exception, pytest.xfail.Exception
 _TRIES_FOR_ROOM = 20  # a second apart, while other workers free the card's memory
 
@@ -45,19 +45,18 @@ class CaseFailure(AssertionError):
 
 
 class Rig:
-    def __init__(self, item: pytest.Item) -> None:
-        self._item, self.run = item, item.config.stash[RUN]
-        self.backend = IsolatedBackend(self.run.backend.implementation)
-        self.device = self.run.machine.device
-        self.target = self.run.target
-        # From the case's name, so that inputs do not depend on what else runs, or in what order.
-        name = f"{self.run.seed} {item.nodeid}".encode()
+    def __init__(self, setup: Setup, case_id: str) -> None:
+        self.setup, self.machine, self.device = setup, setup.machine, setup.machine.device
+        self.backend = IsolatedBackend(setup.backend.implementation)
+        self.target = setup.target
+        # From the case's id, so that inputs do not depend on what else runs, or in what order.
+        name = f"{setup.seed} {case_id}".encode()
         self.seed = int.from_bytes(hashlib.sha256(name).digest()[:4], "little")
-        self.searching = False  # Hypothesis is looking for a failure, and wants no diagnosis
+        self.diagnoses = setup.diagnoses
         self.rerun_options: list[str] = []
         # For the case's record.
         self.operation: str | None = None
-        self.evidence = Evidence.SILICON if self.run.machine.card else Evidence.CPU
+        self.evidence = Evidence.SILICON if setup.machine.card else Evidence.CPU
         self.bound_used: float | None = None
         self.kernels: set[str] = set()  # the Triton kernels that the backend launched
         self.builds: list[Build] = []
@@ -70,50 +69,55 @@ class Rig:
         pytest.skip(reason)
 
     def scope(self, operation: str) -> Scope:
-        """The operation's scope. The case ends here if the backend lacks the operation."""
-        self.operation = operation
-        if operation not in self.run.backend.scopes:
-            absent = f"the backend has no {operation}"
-            self.skip(Outcome.OUT_OF_SCOPE, self.run.backend.explained(absent, [operation]))
-        return self.run.backend.scopes[operation]
+        """That of an operation which the backend lacks allows anything: `require` ends the case."""
+        return self.setup.backend.scopes.get(operation, Scope())
 
-    def require_in_scope(self, outside: Collection[str]) -> None:
-        if listed := ", ".join(outside):
-            narrow = f"the backend's {self.operation} leaves out {listed}"
-            self.skip(Outcome.OUT_OF_SCOPE, self.run.backend.explained(narrow, outside))
+    def require(self, operation: str, needs: Needs | None = None) -> None:
+        """Records that the case is about this operation, and ends it if it is out of scope."""
+        self.operation, backend = operation, self.setup.backend
+        if operation not in backend.scopes:
+            absent = f"the backend has no {operation}"
+            self.skip(Outcome.OUT_OF_SCOPE, backend.explained(absent, [operation]))
+        if outside := needs and self.scope(operation).leaves_out(needs):
+            narrow = f"the backend's {operation} leaves out {', '.join(outside)}"
+            self.skip(Outcome.OUT_OF_SCOPE, backend.explained(narrow, outside))
+
+    def applicable(self, operation: str, conditions: Conditions) -> Conditions:
+        """Those that the options, the operation's scope and this machine leave on."""
+        allowed = self.setup.backend.allowed(operation, conditions - self.setup.without)
+        return possible(allowed, on_gpu=self.machine.card is not None)
 
     def trial(
         self,
-        case: Any,
-        attempt: Attempt,
+        operation: str,
+        case: object,
+        steps: Steps,
         conditions: Conditions,
         *,
         large: bool = False,
         smaller: Callable[[], None] | None = None,
     ) -> None:
-        """Run `attempt` on a stage with those conditions that apply here. `case` is for show.
+        """Runs and checks the steps, under the conditions that apply. A failure prints `case`.
 
         Under the interpreter a `large` case gives way to `smaller`, or else is skipped.
         """
-        operation = self.operation
-        assert operation, "a case asks for its operation's scope first"
-        conditions = self.run.backend.allowed(operation, conditions - self.run.without)
-        on_cpu = self.run.machine.card is None
-        conditions = possible(conditions, on_gpu=not on_cpu)
+        self.require(operation)
+        setup, conditions = self.setup, self.applicable(operation, conditions)
+        must_not_interpret = large and not self.machine.card and not setup.interprets_large_cases
 
         def skip_if_interpreted() -> None:
-            if large and on_cpu and operation in self.run.triton_operations:
+            if must_not_interpret and operation in setup.triton_operations:
                 raise _TooLarge
 
         def notice_launch(kernel: str) -> None:
             self.kernels.add(kernel)
-            self.run.triton_operations.add(operation)
+            setup.triton_operations.add(operation)
             skip_if_interpreted()
 
         try:
             skip_if_interpreted()
-            with watching_launches(notice_launch), self.run.watchdog.calling(operation):
-                share = self._attempt(attempt, conditions)
+            with watching_launches(notice_launch), setup.watchdog.calling(operation):
+                checks = self._attempt(steps, conditions)
         except _TooLarge:
             if smaller is None:
                 self.skip(Outcome.SKIPPED, "too large for Triton's interpreter")
@@ -127,28 +131,43 @@ class Rig:
             what = str(problem) if is_wrong else _describe(problem)
             kind = FailureKind.WRONG_RESULT if is_wrong else FailureKind.ERROR
         else:
-            if share is not None:
-                self.bound_used = max(share, self.bound_used or 0.0)
+            assert checks, "a case with no step cannot fail"
+            used = [fraction for fraction in (*checks, self.bound_used) if fraction is not None]
+            self.bound_used = max(used, default=None)
             return
         # Outside the handlers, so that the first attempt's memory is free again.
         if what is None and smaller:
             smaller()
         else:
-            raise CaseFailure(f"{case}\n{what}\n{self._diagnose(attempt, conditions)}", kind)
+            raise CaseFailure(f"{case}\n{what}\n{self._diagnose(steps, conditions)}", kind)
 
-    def _attempt(self, attempt: Attempt, conditions: Conditions) -> float | None:
-        def take(turn: int) -> float | None:
-            # In later turns rows are outermost, and the farthest must be real.
-            under = conditions - {Condition.PADDING} if turn else conditions
-            return attempt(Stage(under, self.device, self.seed, turn))
+    def _stages(self, conditions: Conditions, dry: bool = False) -> list[Callable[[], Stage]]:
+        """One for each turn. In later ones rows are outermost, and the farthest must be real."""
+        later = [conditions - {Condition.PADDING}] * (ODD_TURNS - 1)
+        turns = [conditions, *later] if Condition.ODD_STRIDES in conditions else [conditions]
+        return [
+            partial(Stage, on, self.device, self.seed, n, dry=dry) for n, on in enumerate(turns)
+        ]
 
-        turns = range(ODD_TURNS if Condition.ODD_STRIDES in conditions else 1)
-        shares = [self.when_there_is_room(partial(take, turn)) for turn in turns]
-        return max((share for share in shares if share is not None), default=None)
+    def bytes_needed(self, steps: Steps, conditions: Conditions) -> int:
+        """For the steps' tensors, found without allocating them. Workspaces are not counted."""
+
+        def measure(stage: Stage) -> int:
+            list(steps(stage))
+            return stage.nbytes
+
+        return max(measure(new_stage()) for new_stage in self._stages(conditions, dry=True))
+
+    def _attempt(self, steps: Steps, conditions: Conditions) -> list[float | None]:
+        def run(new_stage: Callable[[], Stage]) -> list[float | None]:
+            return list(run_steps(new_stage(), steps))
+
+        turns = [self.when_there_is_room(partial(run, new)) for new in self._stages(conditions)]
+        return [fraction for checks in turns for fraction in checks]
 
     def when_there_is_room(self, work: Callable[[], Result]) -> Result:
         """Workers share the card, and their pools differ in size."""
-        for _ in range(_TRIES_FOR_ROOM if self.run.machine.card else 0):
+        for _ in range(_TRIES_FOR_ROOM if self.machine.card else 0):
             torch.cuda.empty_cache()
             with suppress(torch.OutOfMemoryError):
                 return work()
@@ -157,22 +176,22 @@ class Rig:
             time.sleep(1)
         return work()
 
-    def _diagnose(self, attempt: Attempt, conditions: Conditions) -> str:
+    def _diagnose(self, steps: Steps, conditions: Conditions) -> str:
         def fails(under: Conditions) -> bool:
             try:
-                self._attempt(attempt, under)
+                self._attempt(steps, possible(under, on_gpu=self.machine.card is not None))
             except (*_REFUSALS, NoRoom):
                 return False
             except Exception:
                 return True
             return False
 
-        if self.searching:
+        if not self.diagnoses:
             return ""
-        if not self.run.machine.is_broken():
-            needed = needed_conditions(fails, conditions, self.run.last_diagnosis)
-            if not self.run.machine.is_broken():
-                self.run.last_diagnosis = needed
+        if not self.machine.is_broken():
+            needed = needed_conditions(fails, conditions, self.setup.last_diagnosis)
+            if not self.machine.is_broken():
+                self.setup.last_diagnosis = needed
                 return explain(needed)
         return "The device is left in an error state, so no serving condition was tried alone."
 

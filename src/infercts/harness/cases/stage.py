@@ -1,21 +1,19 @@
-"""One attempt at a case: its tensors placed, and its step run, under given serving conditions."""
+"""The device memory of one attempt at a case, laid out under given serving conditions."""
 
 import itertools
-import warnings
-from collections.abc import Callable, Iterator, Mapping, Sequence
+import math
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from infercts.harness.cases.checks import Mismatch, first_true
-from infercts.harness.cases.memory import Buffer, Guarded, Layout, nan_byte
-from infercts.protocol import Condition
-
-if TYPE_CHECKING:
-    from infercts.protocol import Allocator
+from infercts.harness.cases.memory import Buffer, Guarded, Layout, allocate_bytes, nan_byte
+from infercts.protocol import Allocator, Condition
+from infercts.protocol.conditions import Conditions
 
 ODD_TURNS = 3  # with odd strides, each inner dimension of a tensor is outermost once
 _HARMLESS_BYTE = 0x01  # next to 0 as a float, but a stray store of 0 still shows
@@ -23,13 +21,23 @@ _LARGE_FINITE_BYTE = 0x42  # 48.6 as fp32: a stale maximum that wins, where NaN 
 
 
 class Stage:
+    """A `dry` stage allocates nothing. It shows in `nbytes` what a step's tensors would take."""
+
     def __init__(
-        self, conditions: frozenset[Condition], device: torch.device, seed: int, turn: int = 0
+        self,
+        conditions: Conditions,
+        device: torch.device,
+        seed: int,
+        turn: int = 0,
+        *,
+        dry: bool = False,
     ) -> None:
         self.conditions, self.device, self._turn = conditions, device, turn
+        self.nbytes = 0  # all that it has allocated so far
+        self.buffers: dict[str, Buffer] = {}
+        self.writable: set[str] = set()
+        self._memory = torch.device("meta") if dry else device
         self._dirt = (0xFF, _LARGE_FINITE_BYTE)[seed % 2] if Condition.DIRTY_SCRATCH in self else 0
-        self._buffers: dict[str, Buffer] = {}
-        self._writable: set[str] = set()
         self._workspaces: dict[tuple[Any, ...], tuple[Guarded, Tensor]] = {}
 
     def __contains__(self, condition: Condition) -> bool:
@@ -43,10 +51,11 @@ class Stage:
 
     def place(self, name: str, values: Tensor, layout: Layout, writable: bool = False) -> Tensor:
         around = nan_byte(values.dtype) if Condition.POISON in self else _HARMLESS_BYTE
-        self._buffers[name] = Buffer(values, layout, self.device, around)
+        self.buffers[name] = Buffer(values, layout, self._memory, around)
+        self.nbytes += self.buffers[name].nbytes
         if writable:
-            self._writable.add(name)
-        return self._buffers[name].tensor
+            self.writable.add(name)
+        return self.buffers[name].tensor
 
     def input(
         self,
@@ -59,7 +68,7 @@ class Stage:
         strided = Condition.STRIDED_IO in self and not contiguous
         far = far and strided and Condition.HUGE_OFFSETS in self
         # Rows of one shape get other strides in each tensor, so that none can stand for another's.
-        alike = sum(x.tensor.shape[1:] == values.shape[1:] for x in self._buffers.values())
+        alike = sum(x.tensor.shape[1:] == values.shape[1:] for x in self.buffers.values())
         layout = Layout(padded=strided, gap_scale=1 + alike, far=far)
         return self.place(name, values, self.odd_form(layout, values), writable)
 
@@ -86,9 +95,9 @@ class Stage:
         return self.input(name, self.blank(shape, dtype), far, True, contiguous)
 
     def read(self, name: str) -> Tensor:
-        return self._buffers[name].read()
+        return self.buffers[name].read()
 
-    def workspace(self) -> "Allocator":
+    def workspace(self) -> Allocator:
         """For one round of planning. Each round gets the same memory, as the last one left it."""
         ordinals = itertools.count()
 
@@ -97,7 +106,8 @@ class Stage:
             if key not in self._workspaces:
                 like = torch.empty(tuple(shape), dtype=dtype, device="meta")
                 size = like.numel() * dtype.itemsize
-                memory = Guarded(size, self.device, _HARMLESS_BYTE)
+                memory = Guarded(size, self._memory, _HARMLESS_BYTE)
+                self.nbytes += memory.nbytes
                 memory.view(torch.uint8, [size], [1]).fill_(self._dirt)
                 tensor = memory.view_from_zero(dtype, like.shape, like.stride())
                 self._workspaces[key] = memory, tensor
@@ -105,59 +115,33 @@ class Stage:
 
         return allocate
 
-    def run(
-        self,
-        launch: Callable[[Any], Any],
-        check: Callable[[Any], float | None],
-        *,
-        plan: Callable[[], Any] = lambda: None,
-        earlier: Mapping[str, Tensor],
-    ) -> float | None:
-        """Plan, launch and check; then, on silicon, the same through a captured graph.
+    def unguarded(self, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
+        """NaN or -1, with no image on the host: for timed inputs, which are too large for one."""
+        size = math.prod(shape) * dtype.itemsize
+        self.nbytes += size
+        return allocate_bytes(size, self._memory, nan_byte(dtype)).view(dtype).view(*shape)
 
-        `check` gets what `launch` returned, and gives the share of its bound that was used.
-        `earlier` holds another valid step's contents for some tensors; the rest are zeroed for it.
-        """
-        if Condition.REUSE in self:
-            self._load(earlier)
-            launch(plan())
-            self._restore()
-        returned = launch(plan())
-        self._verify()
-        share = check(returned)
-        if Condition.GRAPH not in self:
-            return share
-
-        self._load(earlier)
-        step = plan()
-        # A wait for the device inside a capture spoils the process, so look for one first.
-        with _host_waits_forbidden():
-            launch(step)
-        step, graph = plan(), torch.cuda.CUDAGraph()  # a used step may hold what it has built
-        with warnings.catch_warnings(), torch.cuda.graph(graph):
-            warnings.filterwarnings("ignore", "The CUDA Graph is empty")  # a step with no tokens
-            returned = launch(step)
-        self._restore()
-        plan()
-        graph.replay()
-        self._verify()
-        replayed_share = check(returned)
-        return None if share is None or replayed_share is None else max(share, replayed_share)
-
-    def _load(self, contents: Mapping[str, Tensor]) -> None:
-        for name, buffer in self._buffers.items():
+    @contextmanager
+    def holding(self, contents: Mapping[str, Tensor]) -> Iterator[None]:
+        """Meanwhile the named tensors have these contents, and all others are zero."""
+        for name, buffer in self.buffers.items():
             buffer.overwrite(contents.get(name))
-
-    def _restore(self) -> None:
-        for buffer in self._buffers.values():
+        yield
+        for buffer in self.buffers.values():
             buffer.restore()
 
-    def _verify(self) -> None:
-        for name, buffer in self._buffers.items():
+    def keep_outputs(self) -> None:
+        """What the writable tensors hold now is what the next step starts from."""
+        for name in self.writable:
+            self.buffers[name].keep()
+
+    def verify(self) -> None:
+        """The conditions `guards` and `const-inputs`."""
+        for name, buffer in self.buffers.items():
             changed, stray_bytes = buffer.changes()
             if stray_bytes and Condition.GUARDS in self:
                 raise Mismatch(f"{stray_bytes} bytes around {name}'s elements were overwritten")
-            if changed is None or name in self._writable or Condition.CONST_INPUTS not in self:
+            if changed is None or name in self.writable or Condition.CONST_INPUTS not in self:
                 continue
             first = first_true(changed)
             raise Mismatch(
@@ -169,14 +153,3 @@ class Stage:
                 raise Mismatch(
                     f"{stray_bytes} bytes around the workspace {list(shape)} were overwritten"
                 )
-
-
-@contextmanager
-def _host_waits_forbidden() -> Iterator[None]:
-    with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "Synchronization debug mode")
-        torch.cuda.set_sync_debug_mode("error")
-    try:
-        yield
-    finally:
-        torch.cuda.set_sync_debug_mode("default")

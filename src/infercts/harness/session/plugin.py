@@ -151,7 +151,7 @@ def pytest_runtest_setup(item: pytest.Item) -> None:
 @pytest.fixture
 def rig(request: pytest.FixtureRequest) -> Rig:
     """The backend under test. A case without this fixture checks host code alone."""
-    request.node.stash[_RIG] = made = Rig(request.node)
+    request.node.stash[_RIG] = made = Rig(request.config.stash[RUN].setup, request.node.nodeid)
     return made
 
 

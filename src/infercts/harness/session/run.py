@@ -5,7 +5,8 @@ import os
 import re
 import secrets
 import shlex
-from dataclasses import dataclass, field
+from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import msgspec
@@ -13,12 +14,14 @@ import pytest
 
 from infercts.backends import DEFAULT_BACKEND, Backend, load_backend
 from infercts.errors import InputError, unknown
-from infercts.harness.cases.diagnosis import Conditions, names
+from infercts.harness.cases.diagnosis import names
 from infercts.harness.cases.isolation import backends_settings
 from infercts.harness.cases.machine import Machine, this_machine
+from infercts.harness.cases.setup import Setup
 from infercts.harness.cases.watchdog import BUILD_TIMEOUT, CASE_TIMEOUT, Watchdog
 from infercts.models import Shapes, read_model
 from infercts.protocol import Condition
+from infercts.protocol.conditions import Conditions
 from infercts.results.records import Stack
 from infercts.results.regressions import Regression, read_regressions
 from infercts.results.speed import Records, read_records
@@ -56,9 +59,6 @@ class Run:
     without: Conditions
     example: str | None
     watchdog: Watchdog
-    # What this process has learnt from its cases so far.
-    triton_operations: set[str] = field(default_factory=set)
-    last_diagnosis: Conditions = frozenset()
 
     @classmethod
     def from_options(cls, config: pytest.Config) -> "Run":
@@ -127,6 +127,20 @@ class Run:
         if self.machine.card:
             return self.machine.card.target
         return self.targets[REHEARSED_BY_DEFAULT[0]]
+
+    @cached_property
+    def setup(self) -> Setup:
+        return Setup(
+            machine=self.machine,
+            backend=self.backend,
+            target=self.target,
+            seed=self.seed,
+            without=self.without,
+            watchdog=self.watchdog,
+            search_seed=self.search_seed,
+            time_budget=self.time_budget,
+            example=self.example,
+        )
 
     def is_held_to_record(self, case_id: str) -> bool:
         """A card's times say nothing of a rehearsal on it, with another target's parameters."""

@@ -1,4 +1,8 @@
 # Faults of paged attention. One with a source is modelled on that report, and not copied from it.
+reached_by:
+  kernels/attention/: [attention, selftest/kernels/test_builtin.py]
+planners: [kernels/attention/plan.py, kernels/attention/shares.py]
+faults:
 - name: tile-over-the-shared-memory-limit
   source: https://github.com/vllm-project/vllm/pull/54013
   file: kernels/attention/tiles.py

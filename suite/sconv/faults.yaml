@@ -1,4 +1,7 @@
 # Faults of the short convolution and its metadata.
+reached_by:
+  kernels/sconv/: [sconv]
+faults:
 - name: token-offset-in-32-bits
   source: https://github.com/sgl-project/sglang/pull/33665
   file: &convolve kernels/sconv/conv_kernel.py

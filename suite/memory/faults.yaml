@@ -1,4 +1,7 @@
 # Faults of the llama.cpp estimator, the log reader and the planners.
+reached_by:
+  memory/: [memory]
+faults:
 - name: indexer-priced-as-logits-alone
   file: memory/graph/network.py
   edits: {'is_indexed = _has_streams(step) and "indexer.k_proj" in step.weights': "is_indexed = False"}

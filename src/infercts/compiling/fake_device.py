@@ -47,7 +47,7 @@ def _host(value: Any) -> Any:
 
 
 @contextmanager
-def disguised_as(target: Target) -> Iterator[None]:
+def faking_device(target: Target) -> Iterator[None]:
     card = _properties(target)
     answers: dict[str, Any] = {
         "get_device_properties": lambda device=None: card,

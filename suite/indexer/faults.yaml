@@ -1,4 +1,15 @@
 # Faults of MXFP4 quantisation, the logits, top-k, the layers and their planner.
+reached_by:
+  kernels/indexer/quantize: [indexer/test_quantize.py, indexer/test_q_quantize.py, indexer/test_k_store.py]
+  kernels/indexer/page: [indexer/test_k_store.py, indexer/test_logits.py]
+  kernels/indexer/topk: [indexer/test_topk.py, indexer/test_layers.py, selftest/kernels/test_builtin_indexer.py]
+  kernels/indexer/threshold: [indexer/test_topk.py]
+  kernels/indexer/logits: [indexer/test_logits.py, indexer/test_layers.py]
+  kernels/indexer/candidates: [indexer/test_layers.py]
+  kernels/indexer/: [indexer/test_planning.py, indexer/test_logits.py, indexer/test_layers.py]
+planners: [kernels/indexer/plan.py, kernels/indexer/chunks.py, kernels/indexer/schedule.py]
+other_paths: [{fp4_dot: unpacked, indexer_layout: preshuffled}]
+faults:
 - name: top-k-gives-up-on-very-long-rows
   source: https://github.com/vllm-project/vllm/pull/54110
   file: &topk kernels/indexer/topk_kernel.py

@@ -1,44 +1,34 @@
-"""How an engine lays requests out: idle ones among them, padding behind, pages anywhere."""
+"""How an engine lays a paged cache out: pages anywhere, in a pool with gaps or a huge one."""
 
 import math
+from collections.abc import Sequence
 from itertools import accumulate
+from typing import Any
 
 import torch
+from torch import Tensor
 
+from infercts.harness.cases.memory import Layout, first_far_page
+from infercts.harness.cases.stage import Stage
 from infercts.protocol import Condition
+from suite.common.batching import int32
+from suite.common.drawing import Draws
 
 _LEAST_POOL = 16  # keeps a page stride below 2^31, where a kernel's 32-bit product can wrap
 _TABLE_TOKENS = 128  # engines round a block table up to this, and kernels rely on it
 
 
-def int32(values):
-    return torch.tensor(values, dtype=torch.int32)
+def pool_layout(stage: Stage, page: Tensor, far: bool, first_page: int, **gaps: Any) -> Layout:
+    """Its `first_row` must be added to page numbers. `gaps` are fields for a strided pool."""
+    far = far and Condition.HUGE_OFFSETS in stage and not first_page
+    if Condition.STRIDED_CACHE in stage:
+        return Layout(far=far, first_row=first_page, **gaps)
+    return Layout(first_row=first_far_page(page) if far else first_page)
 
 
-def starts_of(lengths):
-    return int32([0, *accumulate(lengths)])
-
-
-def seat_requests(stage, count):
-    """A batch's rows: each a request's number, or None for one with no tokens."""
-    seats = list(range(count))
-    if Condition.EMPTY_REQUESTS in stage:
-        middle = (count + 1) // 2
-        seats = [None, *seats[:middle], None, None, *seats[middle:]]
-    return [*seats, None, None] if Condition.PADDING in stage else seats
-
-
-def padding_rows(stage, draws):
-    # With 5, a decode batch has as many rows as requests, though not one each.
-    return draws.python.choice([3, 5]) if Condition.PADDING in stage else 0
-
-
-def placing(case, name):
-    """The stage's options for one of a case's tensors."""
-    return {"far": case.far == name, "contiguous": case.contiguous == name}
-
-
-def assign_pages(stage, draws, spans, page_size):
+def assign_pages(
+    stage: Stage, draws: Draws, spans: Sequence[range], page_size: int
+) -> tuple[Tensor, int]:
     """A block table, and the size of its pool. `spans` are the positions that each row needs.
 
     Every other entry names one page that nobody owns, as an engine's freed entries do.
@@ -67,13 +57,13 @@ def assign_pages(stage, draws, spans, page_size):
     return table, pool
 
 
-def share_first_pages(table, seats, count):
+def share_first_pages(table: Tensor, ids: Sequence[int | None], count: int) -> None:
     """Every real request's first pages become those of the first one."""
-    live = [row for row, seat in enumerate(seats) if seat is not None]
+    live = [row for row, request in enumerate(ids) if request is not None]
     table[live, :count] = table[live[0], :count].clone()
 
 
-def locate_positions(table_row, span, page_size):
+def locate_positions(table_row: Tensor, span: range, page_size: int) -> tuple[Tensor, Tensor]:
     """The page and the slot in it of each position."""
     position = torch.arange(span.start, span.stop)
     return table_row[position // page_size].long(), position % page_size

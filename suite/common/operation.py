@@ -1,0 +1,107 @@
+"""The record of an operation, from which all its kinds of case come, and how a case is checked."""
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import cache, partial
+from typing import Any, Generic
+
+from infercts.harness.cases.explore import Chooser
+from infercts.harness.cases.rig import Rig
+from infercts.harness.cases.stage import Stage
+from infercts.harness.cases.steps import Step, Steps
+from infercts.models import Shapes
+from infercts.protocol import OPERATIONS, Condition, Needs
+from infercts.results.records import Outcome
+from suite.common.axes import Axis
+from suite.common.case import Case, Context
+from suite.common.workloads import Workload
+
+_MOST_DRAWS = 20
+# For compile shapes. AMD's compiler specialises on storage below 2 GiB.
+SMALL_POOL = (Condition.STRIDED_CACHE,)
+LARGE_POOL = (*SMALL_POOL, Condition.HUGE_OFFSETS)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Scenario(Generic[Case]):
+    """How a case becomes calls of the backend."""
+
+    name: str  # of the operation that it tests
+    # From a settled case and a seed: the inputs and right answers, which no condition changes.
+    problem: Callable[[Case, int, Context], Any]
+    steps: Callable[[Stage, Any, Context], Iterable[Step]]
+    # Other operations that the steps call, with what a case asks of each.
+    also_calls: Mapping[str, Callable[[Case], Needs]] = field(default_factory=dict)
+
+    def steps_of(self, case: Case, seed: int, context: Context) -> Steps:
+        problem = cache(partial(self.problem, case, seed + case.seed, context))
+        return lambda stage: self.steps(stage, problem(), context)
+
+    def not_applicable(self, case: Case, context: Context) -> str | None:
+        for feature in OPERATIONS[self.name].opt_in:
+            if feature in case.needs.features and feature not in context.scope.opt_in:
+                return f"the backend's {self.name} does not opt in to {feature}"
+        return case.unavailable_on(context.target)
+
+    def fits(self, case: Case, context: Context) -> bool:
+        case = case.settled(context)
+        return not (self.not_applicable(case, context) or context.scope.leaves_out(case.needs))
+
+
+@dataclass(frozen=True, kw_only=True)
+class Operation(Scenario[Case]):
+    """docs/adding-an-operation.md describes each field."""
+
+    typical: Case  # small and ragged, with as few features as can be
+    axes: Mapping[str, Axis]
+    only_on: Mapping[str, str] = field(default_factory=dict)  # an axis's class, to its one target
+    draw: Callable[[Chooser, Context], Case]  # serves both seeds and Hypothesis
+    compile_shapes: Mapping[str, Case]  # a quick rehearsal builds only the first
+    workloads: Mapping[str, Workload[Case]]
+    of_model: Callable[[Shapes], Iterable[tuple[str, Case]]]
+    workloads_of_model: Callable[[Shapes], Iterable[tuple[str, Workload[Case]]]] = lambda _: ()
+    unit_tests: Sequence[Case]  # what a kernel's own tests would try; the fault campaign's baseline
+
+    def with_feature(self, feature: str) -> Case:
+        (change,) = (axis[feature] for axis in self.axes.values() if feature in axis)
+        changed: Case = change(self.typical)
+        return changed
+
+    def drawn(self, rig: Rig, choose: Chooser, **options: Any) -> Case:
+        """`draw` keeps to the scope's features and lists. A case beyond a limit is drawn again."""
+        context = context_of(rig, self.name)
+        for _ in range(_MOST_DRAWS):
+            if self.fits(case := self.draw(choose, context, **options), context):
+                break
+        return case
+
+
+def one_step(step: Callable[[Stage, Any, Context], Step]) -> Callable[..., list[Step]]:
+    return lambda stage, problem, context: [step(stage, problem, context)]
+
+
+def context_of(rig: Rig, operation: str) -> Context:
+    return Context(rig.backend, rig.scope(operation), rig.target)
+
+
+def check(
+    rig: Rig,
+    scenario: Scenario[Case],
+    case: Case,
+    *,
+    large: bool = False,
+    smaller: Case | None = None,
+) -> None:
+    """Under the interpreter a large case gives way to `smaller`, or else is skipped."""
+    context = context_of(rig, scenario.name)
+    case, conditions = case.settled(context), case.conditions
+    rig.require(scenario.name)
+    if reason := scenario.not_applicable(case, context):
+        rig.skip(Outcome.NOT_APPLICABLE, reason)
+    for other, needs in scenario.also_calls.items():
+        rig.require(other, needs(case))
+        conditions = rig.applicable(other, conditions)
+    rig.require(scenario.name, case.needs)
+    steps = scenario.steps_of(case, rig.seed, context)
+    instead = partial(check, rig, scenario, smaller) if smaller else None
+    rig.trial(scenario.name, case, steps, conditions, large=large or case.is_large, smaller=instead)

@@ -1,0 +1,231 @@
+"""The records of the indexer's six operations."""
+
+from functools import partial
+
+from infercts.protocol import Condition
+from suite.common.axes import longest_contexts, request_counts, setting, values
+from suite.common.operation import LARGE_POOL, SMALL_POOL, Operation, one_step
+from suite.indexer import models, perf
+from suite.indexer.case import ALL_LAYERS, DENSE, TWO_LEVELS, IndexerCase, draw_case
+from suite.indexer.k_store import StoreStep
+from suite.indexer.pool import BLOCKS, LAYOUTS
+from suite.indexer.problem import Problem
+from suite.indexer.q_quantize import QueryStep
+from suite.indexer.quantize import (
+    DTYPES,
+    QuantizeCase,
+    QuantizeProblem,
+    QuantizeStep,
+    draw_quantize_case,
+)
+from suite.indexer.step import IndexerStep
+from suite.indexer.topk import TopkCase, TopkStep, draw_rows, draw_topk_case
+from suite.indexer.vectors import HEAD_SIZES, QueryCase, StoreCase, Vectors, draw_writer_case
+
+K = 1024
+_HEADS = {
+    "heads": values("heads", 32, 16, 64, other_head_counts=24),
+    "head size": values("head_size", *HEAD_SIZES),
+}
+_PAGES = {"layout": values("layout", *LAYOUTS), "page size": values("block", *BLOCKS)}
+_CDNA4_LAYOUT = {"preshuffled": "cdna4"}
+_WRITING = {
+    "step": values("requests", decode=((1, 63), (1, 66), (1, 2)), prefill=((35, 35), (7, 131))),
+    "requests": request_counts(1, 3, 33),
+    "context": longest_contexts(128, 257, 2**16 + 1),
+    "table": values("small_dtype", "float32", "bfloat16"),
+    "weights": values("other_weights", like_the_table=False, unlike_the_table=True),
+    **_HEADS,
+}
+_SCORING = {
+    "step": values(
+        "requests",
+        decode=((1, 150), (1, 33)),
+        multi_query=((3, 130), (3, 33)),
+        prefill=((10, 70),),
+        mixed=((1, 70), (2, 9), (11, 40)),
+    ),
+    "requests": request_counts(1, 3, 33),
+    "context": longest_contexts(64, 129, 4100),
+    "splits": values("splits", own_splits=None, one_slice=1, slices=3),
+    **_HEADS,
+    **_PAGES,
+}
+_RATIOS = {
+    "every-token": lambda case: case.at_ratio(1),
+    "compression": lambda case: case.at_ratio(2),
+}
+
+QUANTIZE = Operation(
+    name="mxfp4_quantize",
+    problem=QuantizeProblem,
+    steps=one_step(QuantizeStep),
+    typical=QuantizeCase(shape=(5, 3, 128)),
+    axes={
+        "shape": values(
+            "shape",
+            vector=(128,),
+            one_group=(9, 32),
+            heads=(7, 3, 96),
+            wide=(3, 7168),
+            many_rows=(1030, 64),
+        ),
+        "dtype": values("dtype", *DTYPES),
+    },
+    draw=draw_quantize_case,
+    compile_shapes={"quantisation": QuantizeCase(shape=(64, 128)).under()},
+    workloads={"quantize-16K": perf.quantize(16 * K)},
+    of_model=models.quantize,
+    unit_tests=[QuantizeCase(shape=(64, 128))],
+)
+TOPK = Operation(
+    name="topk",
+    problem=draw_rows,
+    steps=one_step(TopkStep),
+    typical=TopkCase(lengths=(600, 2100, 300)),
+    axes={
+        "lengths": values(
+            "lengths",
+            short=(300, 97, 20),
+            medium=(4096, 3001, 700),
+            long=(16385, 8320),
+            negative_lengths=(900, -1, 0),
+        ),
+        "rows": {
+            f"{n}-times": lambda case, n=n: case.but(lengths=case.lengths * n) for n in (1, 11, 44)
+        },
+        "k": values("k", 512, 1024, 2048, any_k=77),
+        "scores": values("pattern", "noise", "few-values", "one-bin", "edges"),
+    },
+    draw=draw_topk_case,
+    compile_shapes={
+        f"top {k} of {width:,}": TopkCase(lengths=(width,) * 4, k=k).under()
+        for width, k in [(256, 32), (2**15, 512), (2**20, 2048)]
+    },
+    workloads={
+        f"topk-{k}-of-{rows}x{width}K": perf.topk(rows, width * K, k, sm90=fraction)
+        for rows, width, k, fraction in [
+            (8, 4, 512, 0.07),
+            (128, 4, 512, 0.07),
+            (8, 16, 2048, 0.07),
+            (64, 32, 512, 0.07),
+            (1, 128, 512, 0.07),
+            (2048, 32, 512, 0.5),
+        ]
+    },
+    of_model=models.topk,
+    unit_tests=[TopkCase(lengths=(4096, 300, 2500)), TopkCase(lengths=(40_000, 16_384))],
+)
+K_STORE = Operation(
+    name="indexer_k_store",
+    problem=Vectors,
+    steps=one_step(StoreStep),
+    typical=StoreCase(requests=((1, 10), (9, 9), (2, 65), (7, 131))),
+    axes=_WRITING
+    | _PAGES
+    | {"ratio": values("ratio", every_token=1, compression=2), "eps": values("eps", 1e-6, 0.01)},
+    only_on=_CDNA4_LAYOUT,
+    draw=partial(draw_writer_case, StoreCase),
+    compile_shapes={
+        "K store": StoreCase(requests=((5, 70),), ratio=2).under(*SMALL_POOL),
+        "K store, over 2 GiB": StoreCase(requests=((5, 70),), ratio=2).under(*LARGE_POOL),
+    },
+    workloads={f"k-store-{tokens}": perf.k_store(tokens, sm90=0.2) for tokens in (256, 8192)},
+    of_model=models.keys,
+    unit_tests=[
+        StoreCase(requests=((70, 70), (9, 130)), sizes=(0, 0), layout=layout, ratio=ratio)
+        for layout in LAYOUTS
+        for ratio in (1, 2)
+    ],
+)
+Q_QUANTIZE = Operation(
+    name="indexer_q_quantize",
+    problem=Vectors,
+    steps=one_step(QueryStep),
+    typical=QueryCase(requests=((1, 10), (3, 200))),
+    axes=_WRITING,
+    draw=partial(draw_writer_case, QueryCase),
+    compile_shapes={"Q quantisation": QueryCase(requests=((5, 70),)).under(*SMALL_POOL)},
+    workloads={
+        "q-quantize-64": perf.q_quantize(64, sm90=0.2),
+        "q-quantize-8192": perf.q_quantize(8192, sm90=0.5),
+    },
+    of_model=models.queries,
+    unit_tests=[QueryCase(requests=((9, 70),), sizes=(0, 0))],
+)
+
+_LOGITS = IndexerCase(requests=((1, 200), (1, 90))).under(*LARGE_POOL)
+_LAYERS = _LOGITS.but(requests=((4, 2**16), (4, 100)), layers=TWO_LEVELS, k=512, pool=2048)
+LOGITS = Operation(
+    name="indexer_logits",
+    problem=Problem,
+    steps=one_step(IndexerStep),
+    typical=IndexerCase(requests=((1, 150), (1, 33))),
+    axes=_SCORING
+    | {"ratio": _RATIOS, "scales": values("pattern", "noise", "exact", wide_scales="wide")},
+    only_on=_CDNA4_LAYOUT,
+    draw=partial(draw_case, selects=False),
+    compile_shapes={
+        "logits": _LOGITS.under(*SMALL_POOL),
+        "logits, over 2 GiB": _LOGITS,
+        "logits, odd strides": _LOGITS.under(*SMALL_POOL, Condition.ODD_STRIDES),
+        "logits, prefill, 64 heads": _LOGITS.but(requests=((64, 200),), heads=64),
+    },
+    workloads={
+        "logits-1x128K": perf.scoring(1, 1, 128 * K, sm90=0.4),
+        "logits-16x32K": perf.scoring(16, 1, 32 * K, sm90=0.4),
+        "logits-64x32K": perf.scoring(64, 1, 32 * K, sm90=0.4),
+        "logits-verify-32x32K": perf.scoring(32, 4, 32 * K, sm90=0.4),
+        "logits-prefill-2048x32K": perf.scoring(1, 2048, 32 * K, sm90=0.4),
+    },
+    of_model=models.logits,
+    unit_tests=[
+        IndexerCase(requests=((2, 300), (2, 70)), layout=layout, fp4_dot=fp4_dot)
+        for layout in LAYOUTS
+        for fp4_dot in ("unpacked", "scaled")
+    ],
+)
+LAYER = Operation(
+    name="indexer_layer",
+    problem=Problem,
+    steps=one_step(IndexerStep),
+    typical=IndexerCase(requests=((1, 600), (1, 33)), layers=DENSE, k=512, pool=128),
+    axes={
+        # First, since the ratio applies to these layers.
+        "roles": {"dense": setting(layers=DENSE), "candidates": setting(layers=TWO_LEVELS)},
+        **_SCORING,
+        "step": values(
+            "requests",
+            decode=((1, 600), (1, 33)),
+            multi_query=((2, 530), (2, 33)),
+            prefill=((9, 520),),
+            mixed=((1, 600), (2, 9), (11, 40)),
+        ),
+        "context": longest_contexts(513, 1100, 4100),
+        "ratio": _RATIOS,
+        "k": {
+            "512": setting(k=512, pool=128),
+            "2048": setting(k=2048, pool=512),
+            "any-k": setting(k=8, pool=4),
+        },
+        "consumers": values("gather", own_choice=None, gather=True, masked=False),
+    },
+    only_on=_CDNA4_LAYOUT,
+    draw=partial(draw_case, selects=True),
+    compile_shapes={
+        "dense, ratio 2": _LOGITS.but(layers=(("dense", 2),), k=512),
+        "two levels, 64K": _LAYERS,
+        "two levels, prefill": _LAYERS.but(requests=((32, 3000),)),
+    },
+    workloads={
+        f"layer-{requests}x{end}K": perf.scoring(requests, 1, end * K, k=512, sm90=0.15)
+        for requests, end in [(1, 128), (16, 32), (64, 32)]
+    },
+    of_model=models.layers,
+    workloads_of_model=models.layer_workloads,
+    unit_tests=[
+        IndexerCase(requests=((1, 150), (9, 70)), layers=ALL_LAYERS, k=8, pool=4, gather=gather)
+        for gather in (True, False)
+    ],
+)
+OPERATIONS = [QUANTIZE, TOPK, K_STORE, Q_QUANTIZE, LOGITS, LAYER]

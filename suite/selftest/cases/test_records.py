@@ -1,0 +1,133 @@
+"""Every operation of the protocol has a whole record, and each part of it works."""
+
+import random
+from functools import reduce
+
+import msgspec
+import pytest
+
+from infercts import Limit, Scope, protocol
+from infercts.harness.cases.stage import Stage
+from infercts.models import read_model
+from infercts.provenance import KIT
+from infercts.results.must_pass import read_pin
+from infercts.results.records import Outcome
+from suite.attention.operations import ATTENTION
+from suite.common.operation import check, context_of
+from suite.common.properties import properties_in
+from suite.families import OPERATIONS
+from suite.faults.fault import catalogues
+from suite.naming import named
+
+pytestmark = pytest.mark.selftest
+
+each_operation = named("operation", OPERATIONS)
+# Between them, these must use every operation.
+CONFIGS = [
+    {"sconv_kernel_size": 4},
+    {"index_n_heads": 32, "index_head_dim": 128, "index_topk": 512}
+    | {"candidate_topk_blocks": 128, "candidate_block_size": 8},
+]
+
+
+@pytest.fixture(autouse=True)
+def _no_case_is_skipped(monkeypatch, request):
+    if "skips" not in request.node.name:
+        monkeypatch.setattr(pytest, "skip", pytest.fail)
+
+
+@pytest.fixture(scope="module")
+def models(tmp_path_factory):
+    path = tmp_path_factory.mktemp("model") / "config.json"
+    common = {"hidden_size": 1024, "num_attention_heads": 32, "num_key_value_heads": 8}
+
+    def read(fields):
+        path.write_bytes(msgspec.json.encode(common | fields))
+        return read_model(path, tp=8, kv_dtype="fp8", max_len="200")
+
+    return list(map(read, CONFIGS))
+
+
+def test_every_operation_has_a_record_and_every_family_faults():
+    assert OPERATIONS.keys() == protocol.OPERATIONS.keys()
+    assert all(catalogues()[subject].faults for subject in protocol.FAMILIES)
+
+
+@each_operation
+def test_record_lacks_nothing(operation):
+    assert all(
+        [operation.axes, operation.compile_shapes, operation.workloads, operation.unit_tests]
+    )
+    cases = [*operation.compile_shapes.values(), *operation.unit_tests]
+    cases += [workload.case for workload in operation.workloads.values()]
+    assert {type(case) for case in cases} == {type(operation.typical)}
+
+
+@each_operation
+def test_operation_has_a_property_and_seeded_cases_beside_it(operation):
+    folder = KIT / "suite" / protocol.SUBJECT_OF[operation.name]
+    paths = [str(path.relative_to(KIT)) for path in folder.glob("test_*.py")]
+    (path,) = (x for x in paths if operation.drawn in [p.draw for p in properties_in(x).values()])
+    assert any(case.startswith(f"{path}::test_seeded[") for case in read_pin(KIT).of(""))
+
+
+@each_operation
+def test_model_cases_pass(rig_with, models, operation):
+    rig = rig_with("torch")
+    for model in models:
+        for _, case in operation.of_model(model):
+            check(rig, operation, case)
+    assert operation.name in rig.backend.called
+
+
+@each_operation
+def test_case_names_its_features_and_sizes(rig_with, operation):
+    contract, context = protocol.OPERATIONS[operation.name], context_of(rig_with("torch"), "")
+    assert operation.typical.settled(context).needs.sizes.keys() >= {*contract.sizes}
+    for feature in contract.features + contract.opt_in:
+        assert feature in operation.with_feature(feature).settled(context).needs.features
+
+
+@pytest.mark.slow
+@each_operation
+def test_classes_of_all_axes_combine(rig_with, operation):
+    """Each class once, beside classes that the seed picks from the other axes."""
+    rig, draw = rig_with("torch"), random.Random(0)
+    columns = [draw.sample(list(axis.values()), len(axis)) for axis in operation.axes.values()]
+    for row in range(max(map(len, columns))):
+        changes = [column[row % len(column)] for column in columns]
+        case = reduce(lambda case, change: change(case), changes, operation.typical)
+        assert msgspec.convert(msgspec.to_builtins(case), type(case)) == case
+        check(rig, operation, case)
+    assert operation.name in rig.backend.called
+
+
+@each_operation
+def test_memory_is_known_before_it_is_allocated(rig_with, operation):
+    rig = rig_with("torch")
+    context, conditions = context_of(rig, operation.name), operation.typical.conditions
+    steps = operation.steps_of(operation.typical.settled(context), rig.seed, context)
+    list(steps(stage := Stage(conditions, rig.device, rig.seed)))
+    storages = [buffer.tensor.untyped_storage().nbytes() for buffer in stage.buffers.values()]
+    assert 0 < sum(storages) <= stage.nbytes == rig.bytes_needed(steps, conditions)
+
+
+def test_drawn_cases_keep_to_a_limit_and_another_skips(rig_with):
+    rig = rig_with("torch")
+    rig.setup.backend.scopes[ATTENTION.name] = Scope(sizes={"heads": Limit(most=4)})
+    choose = random.Random(0).choice
+    assert {ATTENTION.drawn(rig, choose).heads[0] for _ in range(30)} == {1, 2, 3, 4}
+    with pytest.raises(pytest.skip.Exception, match="leaves out heads 6"):
+        check(rig, ATTENTION, ATTENTION.typical)
+    assert (rig.operation, rig.skipped_as) == (ATTENTION.name, Outcome.OUT_OF_SCOPE)
+
+
+def test_opt_in_feature_skips_a_backend_that_says_nothing_of_it(rig_with, monkeypatch):
+    monkeypatch.setitem(protocol.OPERATIONS, ATTENTION.name, protocol.Contract(opt_in=("sinks",)))
+    rig = rig_with("torch")
+    with pytest.raises(pytest.skip.Exception, match="does not opt in to sinks"):
+        check(rig, ATTENTION, ATTENTION.with_feature("sinks"))
+    assert rig.skipped_as is Outcome.NOT_APPLICABLE
+    rig.setup.backend.scopes[ATTENTION.name] = Scope(opt_in=("sinks",))
+    check(rig, ATTENTION, ATTENTION.with_feature("sinks"))
+    assert rig.bound_used > 0
