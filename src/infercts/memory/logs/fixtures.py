@@ -4,6 +4,7 @@ import hashlib
 import re
 import shlex
 from collections.abc import Sequence
+from contextlib import suppress
 from functools import cache
 from glob import escape
 from pathlib import Path
@@ -101,10 +102,18 @@ def _matches(header: Header, model: LoggedModel) -> bool:
 
 
 def write_new(path: Path, data: bytes) -> None:
+    """Writes the whole file or none, and never over another."""
     try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        with path.open("xb") as file:
+        with suppress(FileExistsError):  # where a file is in the way, opening names the cause
+            path.parent.mkdir(parents=True)
+        file = path.open("xb")
+    except FileExistsError:
+        raise InputError(f"cannot write {path}: it exists, and is left as it is") from None
+    except OSError as problem:
+        raise InputError(f"cannot write {path}: {problem.strerror}") from None
+    try:
+        with file:
             file.write(data)
     except OSError as problem:
-        cause = "it exists, and is left as it is" if path.exists() else problem.strerror
-        raise InputError(f"cannot write {path}: {cause}") from None
+        path.unlink()
+        raise InputError(f"cannot write {path}: {problem.strerror}") from None

@@ -34,6 +34,7 @@ class LogLines:
     def __init__(self, path: Path, keywords: Sequence[str]) -> None:
         self._path, self._keywords = path, (*keywords, _AS_BYTES)
         self.digest = hashlib.sha256()
+        self.wants_next = False  # set while the next line matters, whatever it holds
 
     def __iter__(self) -> Iterator[str]:
         for text in self._texts():
@@ -45,8 +46,15 @@ class LogLines:
                 while (found := text.find(keyword, end)) >= 0:
                     end = text.index("\n", found)
                     ends[text.rfind("\n", 0, found) + 1] = end
-            for start in sorted(ends):
-                yield from _unwrapped(text[start : min(ends[start], start + MAX_LINE)])
+            position = 0
+            for wanted in (*sorted(ends), len(text)):
+                while position < len(text) and (self.wants_next or position <= wanted):
+                    start = position if self.wants_next else wanted
+                    if start == len(text):
+                        break
+                    position = text.index("\n", start) + 1
+                    line = text[start : min(position - 1, start + MAX_LINE)]
+                    yield from filter(None, _unwrapped(line))
 
     def _texts(self) -> Iterator[str]:
         """Whole lines, many at a time."""

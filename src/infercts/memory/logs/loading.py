@@ -5,9 +5,11 @@ from typing import Any, Literal
 from infercts.memory.estimate import Kind
 from infercts.memory.launch import is_host_buffer
 from infercts.memory.logs.model_lines import ModelLines
+from infercts.memory.logs.privacy import anonymous
 from infercts.memory.logs.records import (
     Buffer,
     Failure,
+    Fit,
     Load,
     LoggedContext,
     LoggedModel,
@@ -29,6 +31,8 @@ class Loading:
         self.load = Load(outcome="incomplete", program="llama.cpp", model=LoggedModel(), buffers=[])
         self.described = self._target = ModelLines()
         self.expects_draft = self.in_draft = self.is_serving = False
+        self.is_stopping = False  # it was asked to, so a kill is no failure
+        self.is_over_working_set = False
         self._context: LoggedContext | None = None
         self._has_failed = False
         self._projector_device = "CPU"
@@ -41,12 +45,14 @@ class Loading:
         following.load.devices, following.load.total_mib = list(load.devices), dict(load.total_mib)
         if self._target.is_dry:
             following.load.args, following.load.free_mib = load.args, load.free_mib
+            following.load.fit = load.fit
         return following
 
     @property
     def has_begun(self) -> bool:
         has_weights = any(buffer.kind != "projector" for buffer in self.load.buffers)
-        return has_weights or self._has_failed or bool(self.load.failed) or self._target.is_dry
+        has_ended = self._has_failed or bool(self.load.failed) or self.is_serving
+        return has_weights or has_ended or self._target.is_dry
 
     @property
     def has_all_weights(self) -> bool:
@@ -54,7 +60,8 @@ class Loading:
 
     @property
     def has_ended(self) -> bool:
-        return self._has("compute") or self._has_failed or bool(self.load.failed)
+        has_failed = self._has_failed or bool(self.load.failed)
+        return self._has("compute") or has_failed or self.is_serving
 
     @property
     def is_oversized(self) -> bool:
@@ -71,7 +78,7 @@ class Loading:
         return self._context.context if self._context else "draft" if self.in_draft else "target"
 
     def begin_model(self) -> LoggedModel:
-        self.described, self._context = ModelLines(), None
+        self.described, self._context, self._projector = ModelLines(), None, []
         if not self.expects_draft:
             self._target = self.described
         return self.described.model
@@ -87,6 +94,11 @@ class Loading:
             if self.described is self._target or not self.described.is_dry:
                 self.load.contexts.append(self._context)
         return self._context
+
+    @property
+    def fit(self) -> Fit:
+        self.load.fit = self.load.fit or Fit()
+        return self.load.fit
 
     def set_context(self, name: str, value: Any) -> None:
         if getattr(self.context, name) is not None and self._has("output", "kv", "compute"):
@@ -130,42 +142,63 @@ class Loading:
         if description and not any(known.startswith(description) for known in devices):
             devices.append(description)
 
-    def device_named(self, index: str) -> str:
-        """ROCm's messages speak of CUDA."""
-        names = [*self.load.free_mib, *(buffer.buffer for buffer in self.load.buffers)]
-        device = next((name for name in names if not is_host_buffer(name)), "CUDA0")
-        return device.rstrip("0123456789") + index
+    def serve(self) -> None:
+        if not self.is_serving and not self.load.failed:  # it got over any error before this
+            self._has_failed, self.load.error = False, None
+        self.is_serving, self._projector = True, []
 
-    def refuse(self, name: str, mib: float) -> None:
-        kind: Kind = "kv" if self._context else "model"
+    def device_named(self, index: str = "0", usual: str = "CUDA0") -> str:
+        """ROCm's messages speak of CUDA, and Metal's device has had two names."""
+        names = [*self.load.free_mib, *(buffer.buffer for buffer in self.load.buffers)]
+        local = (name for name in names if not is_host_buffer(name) and "RPC" not in name)
+        device = next(local, usual).partition("_")[0]
+        return device if device == "Metal" else device.rstrip("0123456789") + index
+
+    def refuse(self, name: str, mib: float | None) -> None:
+        kind: Kind = "compute" if self.is_serving else "kv" if self._context else "model"
         if self._projector:
             kind = "projector"
-        if not self._has_failed or not self.load.failed:
+        earlier = self.load.failed
+        if earlier and earlier.cause == "buffer limit" and not self._has_failed:
+            earlier.buffer, earlier.mib = name, mib or earlier.mib  # the driver spoke first
+        elif not self._has_failed or not earlier:
             self.load.failed = Failure(kind, name, self._owner, mib)
 
     def refused_was(self, kind: Kind) -> None:
-        if self.load.failed and self.load.failed.kind not in ("projector", "scratch"):
+        if self.load.failed and self.load.failed.kind in _KINDS.values():
             self.load.failed.kind = kind
 
-    def refuse_scratch(self) -> None:
-        self.load.failed = Failure("scratch", self.device_named("0"), "target")
+    def end_with(self, failure: Failure) -> None:
+        """Of several reports of one failure the first stands, but the kernel's word is final."""
+        earlier = self.load.failed
+        is_echo = earlier and (self._has_failed or self.is_serving)
+        if earlier and failure.cause in ("oom kill", "sigkill"):
+            is_echo = earlier.kind != "prompt cache" and (
+                failure.cause == "sigkill" or earlier.limit_mib is not None
+            )
+        if not is_echo:
+            self.load.failed = failure
+        self._has_failed = True
 
     def fail(self, cause: str | None) -> None:
-        self._has_failed = True
-        self.load.error = self.load.error or cause
+        cause = cause and anonymous(cause)
+        if self.is_serving:
+            self.load.later_error = self.load.later_error or cause
+        else:
+            self._has_failed, self.load.error = True, self.load.error or cause
 
     def finished(self) -> Load | None:
         load = self.load
-        if self._target.is_dry or not (self.has_begun or self.is_serving or load.buffers):
+        if (self._target.is_dry and not load.failed) or not (self.has_begun or load.buffers):
             return None
         load.model = self._target.finished()
         if self.described is not self._target:
             load.draft = self.described.finished()
         if load.failed:
-            load.error, load.oom_after_load = None, self.is_serving
+            load.error, load.later_error, load.oom_after_load = None, None, self.is_serving
             load.outcome = "loaded" if self.is_serving else "oom"
         elif self.is_serving or (self._has("compute") and not self._has_failed):
-            load.outcome, load.error = "loaded", None
+            load.outcome = "loaded"
         elif self._has_failed:
             load.outcome = "error"
         return load

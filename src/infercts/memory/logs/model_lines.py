@@ -3,6 +3,7 @@
 import re
 from contextlib import suppress
 
+from infercts.memory.logs.privacy import without_folder
 from infercts.memory.logs.records import LoggedModel
 
 # print_info's names, to GGUF's keys.
@@ -54,7 +55,7 @@ class ModelLines:
         if name == "arch":
             self.model.architecture = text
         elif name == "general.name":
-            self.model.name = text
+            self.model.name = without_folder(text)
         elif name in ("file type", "model ftype"):
             self.model.quant = text
         elif name in ("file size", "model size"):

@@ -33,10 +33,21 @@ class OtherBuffer(_Record):
 
 
 class Failure(_Record):
-    kind: Kind | Literal["scratch"]  # scratch is what the runtime takes beyond the buffers
+    # Scratch is what the runtime takes beyond the buffers, and the process is all of its memory.
+    kind: Kind | Literal["scratch", "prompt cache", "process"]
     buffer: str
     context: str
     mib: Mib | None = None
+    cause: Literal["refused", "buffer limit", "working set", "oom kill", "sigkill"] = "refused"
+    limit_mib: Mib | None = None  # on one buffer, or on what the process held when it was killed
+
+
+class Fit(_Record):
+    """What --fit changed."""
+
+    n_ctx: Count | None = None
+    layers: dict[str, Count] = {}
+    overflowing: dict[str, Count] = {}  # layers whose experts did not all fit the device
 
 
 class LoggedModel(_Record):
@@ -93,6 +104,7 @@ class Load(_Record, kw_only=True):
     model: LoggedModel
     draft: LoggedModel | None = None
     args: list[str] | None = None  # the flags that bear on memory, where the log has its command
+    fit: Fit | None = None
     gpu_layers: Count | None = None
     contexts: list[LoggedContext] = []
     buffers: list[Buffer]
@@ -100,6 +112,7 @@ class Load(_Record, kw_only=True):
     failed: Failure | None = None
     error: str | None = None
     oom_after_load: bool = False
+    later_error: str | None = None  # the first sign of any other trouble once it had loaded
     runtime: Runtime | None = None
     differences: list[Difference] = []
 
