@@ -9,8 +9,9 @@ from itertools import accumulate
 from msgspec import Struct
 
 from infercts.errors import InputError, unknown
+from infercts.memory.architectures import COMPRESSING, ENCODERS
 from infercts.memory.graph.nodes import Tensor
-from infercts.memory.header import Header, Weight
+from infercts.memory.header import Header, Metadata, Weight
 from infercts.memory.launch import HOST, Launch, Offload, Override, is_host_buffer
 from infercts.memory.shape import Shape
 from infercts.memory.units import GIB, TENSOR_TYPES, round_up
@@ -64,7 +65,7 @@ class Placement(Struct, dict=True):
 class Model:
     def __init__(self, header: Header) -> None:
         self.header = header
-        self.shape = Shape(header.file, header.architecture, header.metadata)
+        self.shape = Shape(header.file, header.architecture, _as_loaded(header))
         self.outer: dict[str, Weight] = {}
         self.blocks: list[dict[str, Weight]] = [{} for _ in range(self.shape.blocks)]
         for weight in header.weights:
@@ -136,7 +137,7 @@ class Model:
         lazy: Weight | None,
     ) -> Group:
         weights = {name: weight for name, weight in self.outer.items() if weight is not lazy}
-        if self.shape.causal:
+        if self.shape.architecture not in ENCODERS:
             weights.setdefault("output", weights["token_embd"])  # tied: the device gets a copy
         homes = {}
         for name, weight in list(weights.items()):
@@ -151,6 +152,13 @@ class Model:
                 )
         rules = tuple((o.pattern, o.device) for o in overrides if o.blocks is None)
         return _group(weights, homes, rules, launch)
+
+
+def _as_loaded(header: Header) -> Metadata:
+    """Some DeepSeek V4 files declare an MTP head that they leave out of their blocks."""
+    if header.architecture not in COMPRESSING or any(".eh_proj" in w.name for w in header.weights):
+        return header.metadata
+    return header.metadata | {"nextn_predict_layers": 0}
 
 
 def _layer_devices(layers: int, launch: Launch, offloaded: int) -> list[int]:

@@ -6,43 +6,11 @@ from typing import Any
 from msgspec import Struct
 
 from infercts.errors import InputError
+from infercts.memory import architectures
 from infercts.memory.header import Metadata
 
 MAX_BLOCKS = 512
 _MAX_VALUE = 2**31
-
-# Where the header has no pattern, one layer in so many is full and the others have the window.
-# A negative period has its full layer first. llama.cpp ignores other architectures' windows.
-_WINDOW_PERIODS = {
-    "afmoe": 4,
-    "cohere2": 4,
-    "cohere2moe": -4,
-    "exaone-moe": 4,
-    "exaone4": 4,
-    "gemma2": 2,
-    "gemma3": 6,
-    "gemma3n": 5,
-    "gpt-oss": 2,
-    "laguna": -4,
-    "llama4": 4,
-    "mellum": 4,
-    "muse-glimmer": 4,
-    "olmo2": 4,
-    "plamo3": 8,
-    "smallthinker": -4,
-}
-_DELTA_NETS = ("qwen3next", "qwen35", "qwen35moe", "qwen4exp")
-# What llama.cpp assumes where the header is silent.
-_DEFAULTS: dict[str, Metadata] = {
-    "exaone4": {"attention.sliding_window": 4096},
-    "gemma2": {"attention.sliding_window": 4096},
-    "llama4": {"attention.sliding_window": 8192},
-    **{name: {"full_attention_interval": 4} for name in _DELTA_NETS},
-}
-# Whatever size the header gives, unless that is 0.
-_FIXED_WINDOWS = {"llama4": 8192, "smallthinker": 4096}
-_GEMMA3N_CACHED_LAYERS = 20
-_EXAONE4_WINDOWED_BLOCKS = 64  # its other sizes ignore their window
 
 
 class Layer(Struct, frozen=True):
@@ -54,22 +22,26 @@ class Layer(Struct, frozen=True):
     cached: bool  # False where it reads an earlier layer's cache, or has none
     recurrent: bool
     ngram: bool  # keeps the history of qwen4exp's n-gram convolution
+    indexed: bool  # has an indexer, with a cache of its own
+    compression: int  # tokens in each cell of the compressed cache that it reads, or 0
+    compresses: bool  # fills that cache, where other layers read an earlier layer's
 
 
 class Shape:
     def __init__(self, source: str, architecture: str, metadata: Metadata) -> None:
         self.source, self.architecture = source, architecture
-        self._metadata = _DEFAULTS.get(architecture, {}) | metadata
+        self._metadata = architectures.DEFAULTS.get(architecture, {}) | metadata
         self.blocks = self.required("block_count")
         if self.blocks > MAX_BLOCKS:
             raise self.error(f"it has {self.blocks} blocks, and the limit is {MAX_BLOCKS}")
         self.trunk = self.blocks - self.count("nextn_predict_layers")  # the rest are MTP heads
-        if self.trunk < 1:
+        if self.trunk < (architecture != architectures.ASSISTANT):
             raise self.error("nextn_predict_layers leaves no other block")
         self.embedding = self.required("embedding_length")
         self.trained_context = self.count("context_length")
         self.window = self._window()
-        self.causal = bool(self._metadata.get("attention.causal", True))
+        self.has_cache = architecture not in architectures.WITHOUT_CACHE
+        self.compressing = architecture in architectures.COMPRESSING
         self.latent = bool(self.count("attention.key_length_mla"))  # MLA, which caches K alone
         self.streams = self.count("hyper_connection.count") or 1
         self.indexer_key = self.count("attention.indexer.key_length")
@@ -100,7 +72,7 @@ class Shape:
             return (values or [default]) * self.blocks
         if len(values) < self.trunk:
             raise self.error(f"{key} has {len(values)} entries for {self.blocks} blocks")
-        return (values + [max(values)] * self.blocks)[: self.blocks]
+        return (values + [max(values, default=0)] * self.blocks)[: self.blocks]
 
     def _numbers(self, key: str) -> list[int]:
         value = self._metadata.get(key, [])
@@ -111,10 +83,10 @@ class Shape:
         return counts
 
     def _window(self) -> int:
-        if self.architecture == "exaone4" and self.trunk != _EXAONE4_WINDOWED_BLOCKS:
+        if self.architecture == "exaone4" and self.trunk != architectures.EXAONE4_WINDOWED_BLOCKS:
             return 0
         declared = self.count("attention.sliding_window")
-        return declared and _FIXED_WINDOWS.get(self.architecture, declared)
+        return declared and architectures.FIXED_WINDOWS.get(self.architecture, declared)
 
     def _state_sizes(self) -> tuple[int, int]:
         """Elements of a recurrent layer's two states, for one sequence."""
@@ -136,11 +108,13 @@ class Shape:
             kv_heads = self.by_layer("attention.head_count_kv")
         key = self.count("attention.key_length") or self.embedding // max(*heads, 1)
         value = self.count("attention.value_length") or self.embedding // max(*heads, 1)
+        if self.latent:
+            value = self.count("attention.kv_lora_rank") or value
         window_key = self.count("attention.key_length_swa") or key
         window_value = self.count("attention.value_length_swa") or value
-        own_cache = self.blocks - self.count("attention.shared_kv_layers")
-        if self.architecture == "gemma3n":
-            own_cache = _GEMMA3N_CACHED_LAYERS
+        own_cache, indexed = self._own_caches(), self._indexed()
+        ratios = self.by_layer("attention.compress_ratios") if self.compressing else None
+        sources = self._numbers("attention.kv_source_layers") or range(self.blocks)
         recurrent, windowed = self._recurrent(kv_heads), self._windowed()
         ngrams = self._numbers("ple.layers")
         layers = []
@@ -154,12 +128,41 @@ class Shape:
                     key=window_key if windowed[index] else key,
                     value=window_value if windowed[index] else value,
                     windowed=windowed[index],
-                    cached=bool(cached_heads) and index < own_cache and self.causal,
+                    cached=bool(cached_heads) and own_cache[index],
                     recurrent=recurrent[index],
                     ngram=index in ngrams,
+                    indexed=bool(cached_heads) and indexed[index],
+                    compression=ratios[index] if ratios else 0,
+                    compresses=bool(ratios and ratios[index]) and index in sources,
                 )
             )
         return layers
+
+    def _own_caches(self) -> list[bool]:
+        owners = self.blocks - self.count("attention.shared_kv_layers")
+        if self.architecture == "gemma3n":
+            owners = architectures.GEMMA3N_CACHED_LAYERS
+        elif not self.has_cache or self.architecture == architectures.ASSISTANT:
+            owners = 0
+        elif "attention.kv_source_map" in self._metadata:
+            sources = self.by_layer("attention.kv_source_map")
+            return [index >= self.trunk or sources[index] == index for index in range(self.blocks)]
+        return [index < owners for index in range(self.blocks)]
+
+    def _indexed(self) -> list[bool]:
+        name, trunk = self.architecture, range(self.trunk)
+        if not self.indexer_key or self.compressing:  # whose indexer is of the compressed cache
+            return [False] * self.blocks
+        if "attention.indexer.types" in self._metadata:
+            chosen = [bool(own) for own in self.by_layer("attention.indexer.types")[: self.trunk]]
+        elif name == "glm-dsa" and self.trained_context >= architectures.GLM_SHARES_INDEXERS_FROM:
+            chosen = [index < 2 or index % 4 == 2 for index in trunk]
+        elif name == "minimax-m3":
+            chosen = [index >= self.count("leading_dense_block_count") for index in trunk]
+        else:
+            chosen = [True] * self.trunk
+        in_heads = name not in architectures.HEADS_WITHOUT_INDEXER
+        return chosen + [in_heads] * (self.blocks - self.trunk)
 
     def _recurrent(self, kv_heads: list[int]) -> list[bool]:
         if not self.conv_state + self.scan_state:
@@ -177,9 +180,9 @@ class Shape:
         return [flag and index < self.trunk for index, flag in enumerate(chosen)]
 
     def _windowed(self) -> list[bool]:
-        key, usual = "attention.sliding_window_pattern", _WINDOW_PERIODS.get(self.architecture, 1)
-        if not self.window:
-            return [False] * self.blocks
+        key, usual = "attention.sliding_window_pattern", architectures.WINDOW_PERIODS.get(self.architecture, 1)
+        if not self.window or self.compressing:
+            return [bool(self.window)] * self.blocks
         if isinstance(self._metadata.get(key), list):
             return [bool(flag) for flag in self.by_layer(key)]
         period = self.count(key) or abs(usual)

@@ -6,7 +6,7 @@ from infercts.memory.units import FLOAT
 
 
 def recurrent(step: Step, x: Tensor) -> Tensor:
-    if step.weights.keys() >= {"attn_qkv", "attn_gate", "ssm_conv1d"}:
+    if step.weights.keys() >= {"attn_qkv", "attn_gate", "ssm_conv1d"} or "ssm_ba" in step.weights:
         return _delta_net(step, x)
     if step.weights.keys() >= {"ssm_in", "ssm_norm", "ssm_d"}:
         return _mamba2(step, x)
@@ -58,21 +58,32 @@ def _delta_net(step: Step, x: Tensor) -> Tensor:
     shape, tokens = step.shape, step.tokens
     step.settle()
     history = gathered(step, shape.conv_state)
-    qkv = step.linear("attn_qkv", x)
+    if "ssm_in" in step.weights:  # early files of qwen3next have one projection, the gate's too
+        fused, size = step.linear("ssm_in", x), step.floats(step.width("ssm_conv1d"))
+        qkv = step.op(size, step.op(size, fused.view()))
+    else:
+        fused, qkv = None, step.linear("attn_qkv", x)
     joined = with_history(step, history, qkv, qkv.size)
     state = gathered(step, shape.scan_state)
     qkv = _convolved(step, joined, qkv.size)
     key_size = step.floats(shape.count("ssm.group_count") * shape.count("ssm.state_size"))
-    q, k = (step.elementwise(qkv.view(), size=key_size) for _ in "qk")
+    outputs, states = _scan_size(step)
+
+    def normed() -> Tensor:
+        y = step.elementwise(qkv.view(), size=key_size)
+        is_repeated = shape.architecture == "qwen3next" and key_size != outputs
+        return step.op(outputs, y.view()).view() if is_repeated else y
+
+    q, k = normed(), normed()
     alpha, beta_name = ("ssm_ba",) * 2 if "ssm_ba" in step.weights else ("ssm_alpha", "ssm_beta")
     decay = step.scaled(step.linear(alpha, x).view(), step.weights.get("ssm_dt.bias"), tokens)
     decay = step.scaled(step.elementwise(decay), step.weights.get("ssm_a"), tokens)
     beta = step.elementwise(step.linear(beta_name, x).view())
-    outputs, states = _scan_size(step)
     scan = step.op(outputs + states, q, k, qkv.view(), decay.view(), beta, state)
     step.store(_state(step, 0), scan.view(states))
     y = step.norm("ssm_norm", scan.view(outputs), heads=shape.count("ssm.time_step_rank"))
-    y = step.elementwise(y, step.elementwise(step.linear("attn_gate", x).view()))
+    gate = step.op(outputs, fused.view()) if fused else step.linear("attn_gate", x)
+    y = step.elementwise(y, step.elementwise(gate.view()))
     return step.linear("ssm_out", y.view(), rows=tokens // step.context.slots).view()
 
 

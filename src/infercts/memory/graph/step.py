@@ -20,6 +20,7 @@ class Step(Graph):
         self.weights = placement.outer.tensors
         self.layer = self.shape.layers[0]
         self.cache_device = HOST
+        self.best_keys: Tensor | None = None  # the latest indexer's choice
         self._pinned_to: int | None = None
         self._rope_factors: list[Tensor] = []
         self._shared: dict[str, Tensor] = {}
@@ -74,6 +75,10 @@ class Step(Graph):
         normed = self.pin(self.elementwise(x, size=size))
         normed = self.scaled(normed, self.weights[name], self.tokens * heads)
         return self.scaled(normed, self.weights.get(f"{name}.bias"), self.tokens * heads)
+
+    def bare_norm(self, x: Tensor, size: int | None = None) -> Tensor:
+        """One with no weight."""
+        return self.elementwise(x, size=size)
 
     def rope(self, x: Tensor, size: int | None = None) -> Tensor:
         axes = 4 if self.shape.flag("rope.dimension_sections") else 1

@@ -79,6 +79,8 @@ def beside_printed_shapes(load: Load) -> list[Row]:
         shape = _shape((load.draft if is_draft else None) or load.model, settings)
         if logged[name, "rs"] and not shape.conv_state + shape.scan_state:
             raise shape.error("it gives no sizes for the recurrent state")
+        if shape.compressing or any(layer.indexed and shape.latent for layer in shape.layers):
+            raise shape.error("it does not say which layers have which cache")
         is_head = is_draft and shape.trunk < shape.blocks
         context = _context(shape, settings, is_head)
         devices = [HOST] * shape.blocks
