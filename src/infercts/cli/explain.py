@@ -1,5 +1,6 @@
 """`infercts explain`."""
 
+from argparse import Namespace
 from collections.abc import Sequence
 from itertools import islice
 from pathlib import Path
@@ -9,161 +10,212 @@ from msgspec.structs import replace
 from infercts.cli.arguments import (
     MODEL_HELP,
     add_card_options,
+    add_host_options,
     chosen_card,
     parse_with_flags,
     parser_for,
 )
-from infercts.cli.breakdown import KIND_NAMES, command, in_mib, say, warn
+from infercts.cli.breakdown import command, in_mib, say, warn
+from infercts.cli.failures import headline, host_advice, outcome, outgrew_host, shortfall
 from infercts.errors import InputError
 from infercts.memory.caveats import unverified
 from infercts.memory.estimate import Detail, Estimate, estimate
-from infercts.memory.flags import as_server_reads, read_flags, split_flags
+from infercts.memory.flags import file_name, read_flags, split_flags
 from infercts.memory.launch import Launch, is_host_buffer
-from infercts.memory.logs.compare import on_logged_devices
+from infercts.memory.logs.fixtures import header_stem
+from infercts.memory.logs.goals import Goal, under_limit, within_ram, within_room
 from infercts.memory.logs.reader import read_loads
 from infercts.memory.logs.records import Failure, Load
-from infercts.memory.logs.shortfall import Room, logged_capacity, logged_flags, price_on, room_of
+from infercts.memory.logs.relaunch import logged_flags, pinned_flags, where_it_ran
+from infercts.memory.logs.shortfall import (
+    buffer_limit,
+    counterpart,
+    is_metal,
+    logged_capacity,
+    price_on,
+    room_of,
+)
 from infercts.memory.lookup import find_files, find_model
-from infercts.memory.overhead import IDLE_RUNTIME
-from infercts.memory.planning.cures import Change, cures
+from infercts.memory.planning import cures
 from infercts.memory.units import MIB
 
-_CURES_SHOWN = 3
+_CURES_SHOWN, _OTHERS_SHOWN = 3, 5
+_USAGE = "LOG [MODEL] [--vram GIB | --card NAME] [--ram GIB] [--unified] [-- LLAMA-SERVER FLAGS]"
 
 
 def run(arguments: Sequence[str]) -> int:
-    parser = parser_for("explain", "LOG [MODEL] [--vram GIB | --card NAME] [-- LLAMA-SERVER FLAGS]")
+    parser = parser_for("explain", _USAGE)
     parser.add_argument("log", metavar="LOG", type=Path, help="a log, or - for standard input")
     parser.add_argument("model", metavar="MODEL", nargs="?", help=MODEL_HELP)
     add_card_options(parser)
+    add_host_options(parser)
     options, flags = parse_with_flags(parser, arguments)
     if flags and not options.model:
         parser.error("the launch's flags need its MODEL too")
     card = chosen_card(options)
+    options.unified |= bool(card and card.unified)
     _, loads = read_loads(options.log)
     if not loads:
         raise InputError(
             f"{options.log}: it shows no llama.cpp load, and no allocation that failed"
         )
-    load = next((load for load in reversed(loads) if load.failed), loads[-1])
-    if not load.failed:
-        say(f"No allocation failed in {options.log}: {_outcome(load)}.")
+    load = _chosen(loads, options.model)
+    if not (failed := load.failed):
+        say(f"No allocation failed in {options.log}: {outcome(load)}.", *_place(load, loads))
         return 0
-    say(_what_failed(load, load.failed))
-    if len(loads) > 1:
-        say(f"That is load {loads.index(load) + 1} of the log's {len(loads)}.")
-    given = card.usable if card else None
+    given = options.ram if is_host_buffer(failed.buffer) else card.usable if card else None
     if options.model:
-        _with_model(load, load.failed, options.model, flags, given)
-    else:
-        say(*_shortfall(load.failed, room_of(load, load.failed, None, given)))
-        say("", "For flags that fit, add the model: infercts explain LOG MODEL -- FLAGS")
+        _Repair(load, failed, options, flags).explain(given, _place(load, loads))
+        return 0
+    room = room_of(load, failed, None, given)
+    limit = buffer_limit(load, failed, room)
+    say(headline(load, failed, limit), *_place(load, loads))
+    if outgrew_host(load, failed):
+        say(*host_advice(load))
+    elif not limit and failed.cause != "buffer limit":
+        say(*shortfall(failed, room))
+    say("", "For flags that fit, add the model: infercts explain LOG MODEL -- FLAGS")
     return 0
 
 
-def _outcome(load: Load) -> str:
-    if load.outcome == "error":
-        return f"the load failed for another reason ({load.error or 'see its last lines'})"
-    if load.outcome == "incomplete":
-        return (
-            "it ends in mid-load, as when it is cut or the kernel kills the server for lack of RAM"
-        )
-    return "the model loaded"
+def _chosen(loads: list[Load], model: str | None) -> Load:
+    """The last of those that went worst, and if possible one of that model."""
+    name = header_stem(file_name(model or "")).lower()
+
+    def rank(load: Load) -> tuple[bool, ...]:
+        is_named = header_stem(load.model.file or "?").lower() == name
+        return bool(load.failed), _went_wrong(load), is_named
+
+    return max(reversed(loads), key=rank)
 
 
-def _what_failed(load: Load, failed: Failure) -> str:
-    if failed.mib is None:
-        when = "after the model had loaded" if load.oom_after_load else "during the load"
-        return (
-            f"Out of memory on {failed.buffer} {when}: the runtime's scratch pool could not grow."
-        )
-    what = f"the {failed.context} context's {KIND_NAMES[failed.kind]} buffer"
-    return f"Out of memory on {failed.buffer}: {what}, of {failed.mib:.2f} MiB, was refused."
+def _went_wrong(load: Load) -> bool:
+    return bool(load.failed or load.later_error) or load.outcome != "loaded"
 
 
-def _shortfall(failed: Failure, room: Room) -> list[str]:
-    lines = [] if room.allocated is None else [f"Buffers before it took {in_mib(room.allocated)}."]
-    if failed.mib is None:
-        return [*lines, "The log does not say how much more it wanted."]
-    if room.is_certain and room.capacity is not None and room.allocated is not None:
-        for_buffers = room.capacity - IDLE_RUNTIME
-        short = room.allocated + failed.mib * MIB - for_buffers
-        verdict = f"so that one was short by {in_mib(short)}"
-        if short <= 0:
-            verdict = "which is enough, so another process must have held some"
-        return [*lines, f"The card has room for about {in_mib(for_buffers)} of buffers, {verdict}."]
-    hint = "" if is_host_buffer(failed.buffer) else ": give --vram or --card, or rerun with -lv 4"
-    unknown = f"The log does not show how much was free then{hint}."
-    if room.is_certain:
-        unknown = "The log does not show the buffers before it."
-    return [*lines, f"That buffer was short by at most {in_mib(failed.mib * MIB)}. {unknown}"]
+def _place(chosen: Load, loads: list[Load]) -> list[str]:
+    """Which of a log's loads that is, and the latest others that went wrong."""
+    if len(loads) == 1:
+        return []
+    lines, others = [], []
+    for number, load in enumerate(loads, 1):
+        name = f" ({load.model.file})" if load.model.file else ""
+        if load is chosen:
+            lines.append(f"That is load {number} of the log's {len(loads)}{name}.")
+        elif _went_wrong(load):
+            what = headline(load, load.failed) if load.failed else f"{outcome(load)}."
+            others.append(f"Load {number}{name} went wrong too: {what}")
+    return lines + others[-_OTHERS_SHOWN:]
 
 
-def _with_model(
-    load: Load, failed: Failure, name: str, flags: list[str], given: float | None
-) -> None:
-    notes: list[str] = []
-    profile = find_model(name, notes)
-    if not flags:
-        flags = _beside_model(logged_flags(load), profile.model_file)
-        notes.append("no flags were given, so they are taken from the log, as far as it shows them")
-    launch, warnings = read_flags(flags)
-    files = find_files(profile.files.model, launch, notes)
-    words = [
-        w
-        for flag in as_server_reads(flags)
-        if flag.name not in ("-m", "--model")
-        for w in flag.words
-    ]
-    words = Change("", ("--fit", "off")).applied(words)
+class _Repair:
+    """Prices the launch that failed, and finds changes to its flags that mend it."""
 
-    def price(changed: Sequence[str], detail: Detail) -> Estimate:
-        launch = _where_it_ran(read_flags(changed)[0], load)
+    def __init__(self, load: Load, failed: Failure, options: Namespace, flags: list[str]) -> None:
+        self._load, self._failed, self._options = load, failed, options
+        self._notes: list[str] = []
+        self._profile = profile = find_model(options.model, self._notes)
+        if not flags:
+            flags = _beside_model(logged_flags(load), profile.model_file)
+            self._notes.append(
+                "no flags were given, so they are taken from the log, as far as it shows them"
+            )
+        if profile.files.projector and Path(profile.projector_file or "?").exists():
+            flags = ["--mmproj", str(profile.projector_file), *flags]  # which -hf would load
+        self._words = pinned_flags(flags, load)
+        self._launch = self._launch_of(self._words)
+        self._files = find_files(profile.files.model, self._launch, self._notes)
+        self._whole = self._price(self._words, "exact")
+        warn(read_flags(self._words)[1] + _mismatch(load, failed, self._whole))
+
+    def _launch_of(self, words: Sequence[str]) -> Launch:
+        launch = where_it_ran(read_flags(words)[0], self._load)
+        return replace(launch, integrated=self._options.unified)
+
+    def _price(self, words: Sequence[str], detail: Detail) -> Estimate:
+        launch, files = self._launch_of(words), self._files
         return estimate(files if launch.draft_file else replace(files, draft=None), launch, detail)
 
-    whole = price(words, "exact")
-    room = room_of(load, failed, whole, given)
-    warn(warnings + _mismatch(failed, whole))
-    say(*_shortfall(failed, room))
-    needed = price_on(whole, failed.buffer)
-    say(f"The whole launch needs {in_mib(needed)} there, runtime and margin included.")
-    if room.capacity is None:
-        say(
-            "",
-            "For flags that fit, give the card's free memory with --vram, or name it with --card.",
+    def explain(self, given: float | None, place: list[str]) -> None:
+        load, failed, whole = self._load, self._failed, self._whole
+        room = room_of(load, failed, whole, given)
+        limit = buffer_limit(load, failed, room)
+        say(headline(load, failed, limit), *place)
+        levers = list(
+            cures.host_levers(self._launch, whole) if is_host_buffer(failed.buffer) else ()
         )
-        return
-    # It did fail, so a cure must need less than it did, whatever the figures say.
-    capacity = min(room.capacity, needed - max(MIB, whole.margin[failed.buffer]))
-    at_most = "" if room.is_certain else "at most "
-    say(f"It is short by {at_most}{in_mib(needed - capacity)} in all.")
-    limits = {d: logged_capacity(load, d) or whole.price_on(d) for d in whole.runtime}
-    limits[failed.buffer] = capacity
+        goal: Goal | None
+        if limit or failed.cause == "buffer limit":
+            goal = under_limit(failed, whole, limit)
+            change = limit and failed.kind == "model" and cures.tensors_to_host(self._files, limit)
+            if change:  # no other flag makes a tensor smaller
+                goal, levers = None, []
+                self._show([cures.Cure([change], change.applied(self._words), whole)], None)
+        elif outgrew_host(load, failed):
+            is_shared = self._options.unified or any(map(is_metal, self._launch.devices))
+            goal = within_ram(load, failed, whole, given, is_shared)
+            say(*host_advice(load), _on_host(whole))
+            if not goal:
+                say("", "For flags that fit, give the host's free memory with --ram.")
+        else:
+            goal = within_room(load, failed, whole, room)
+            needed = price_on(whole, failed.buffer)
+            say(*shortfall(failed, room))
+            say(f"The whole launch needs {in_mib(needed)} there, runtime and margin included.")
+            if goal:
+                at_most = "" if room.is_certain else "at most "
+                say(f"It is short by {at_most}{in_mib(needed - goal.most)} in all.")
+            else:
+                option = "--ram" if is_host_buffer(failed.buffer) else "--vram or --card"
+                say("", f"For flags that fit, say how much memory is really free, with {option}.")
+            if failed.buffer in self._launch.devices and len(self._launch.devices) > 1:
+                levers.append(cures.rebalanced(self._files, self._launch, failed.buffer))
+        if goal:
+            self._show(self._cures(goal, levers, given), goal)
+        say(*(f"Note: {note}" for note in self._notes))
+        say(*(f"Unverified: {doubt}" for doubt in unverified(self._files, self._launch)))
 
-    def fits(found: Estimate) -> bool:
-        return all(price_on(found, buffer) <= limit for buffer, limit in limits.items())
+    def _cures(
+        self, goal: Goal, levers: list[cures.Lever], given: float | None
+    ) -> list[cures.Cure]:
+        """None of them may overfill another device, or the host."""
+        whole, ram = self._whole, self._options.ram
+        limits = {d: logged_capacity(self._load, d) or whole.price_on(d) for d in whole.runtime}
+        if given is not None and self._failed.buffer in limits:
+            limits[self._failed.buffer] = given
+        if is_host_buffer(self._failed.buffer):  # the devices did take what was asked of them
+            limits = {d: max(size, whole.price_on(d)) for d, size in limits.items()}
 
-    found = list(islice(cures(files, words, price, fits), _CURES_SHOWN))
-    say(
-        "",
-        "Changes that fit, cheapest first:"
-        if found
-        else "No change of flags fits: try a smaller quant.",
+        def fits(found: Estimate) -> bool:
+            fits_host = ram is None or found.host_price <= max(ram, whole.host_price)
+            fits_devices = all(found.price_on(device) <= size for device, size in limits.items())
+            return goal.is_met(found) and fits_devices and fits_host
+
+        found = cures.cures(self._files, self._words, self._price, fits, levers, self._launch)
+        return list(islice(found, _CURES_SHOWN))
+
+    def _show(self, found: list[cures.Cure], goal: Goal | None) -> None:
+        if not found:
+            say("", "No change of flags fits: try a smaller quant.")
+            return
+        say("", "Changes that fit, cheapest first:")
+        for number, cure in enumerate(found, 1):
+            changes = ", ".join(_described(change, self._words) for change in cure.changes)
+            costs = "; ".join(dict.fromkeys(change.cost for change in cure.changes))
+            effect = "keeps the large tensors off the card"
+            if goal:
+                effect = f"{goal.subject} {in_mib(goal.measure(cure.estimate))}"
+            say(f"{number}. {changes}: {effect} (costs: {costs})")
+            say(f"   {command(self._profile.model_file, cure.words)}")
+
+
+def _on_host(whole: Estimate) -> str:
+    growth = whole.growth
+    return (
+        f"Beside any mapped weights, this launch takes {in_mib(price_on(whole, 'CPU'))} of RAM as "
+        f"it loads, and then up to {in_mib(growth.prompt_cache)} of prompt cache and "
+        f"{in_mib(growth.checkpoints)} of checkpoints."
     )
-    for number, cure in enumerate(found, 1):
-        changes = ", ".join(_described(change, words) for change in cure.changes)
-        costs = "; ".join(dict.fromkeys(change.cost for change in cure.changes))
-        needs = in_mib(price_on(cure.estimate, failed.buffer))
-        say(f"{number}. {changes}: needs {needs} (costs: {costs})")
-        say(f"   {command(profile.model_file, cure.words)}")
-    doubts = unverified(files, _where_it_ran(launch, load))
-    say(*(f"Note: {note}" for note in notes), *(f"Unverified: {doubt}" for doubt in doubts))
-
-
-def _where_it_ran(launch: Launch, load: Load) -> Launch:
-    """A quiet log that fails on the host names no device, so the flags stand."""
-    is_silent = not load.buffers and load.failed and is_host_buffer(load.failed.buffer)
-    return launch if is_silent else on_logged_devices(launch, load)
 
 
 def _beside_model(flags: list[str], model_file: str) -> list[str]:
@@ -176,19 +228,19 @@ def _beside_model(flags: list[str], model_file: str) -> list[str]:
     return words
 
 
-def _mismatch(failed: Failure, whole: Estimate) -> list[str]:
-    sizes = [
-        a.size / MIB
-        for a in whole.allocations
-        if (a.kind, a.buffer) == (failed.kind, failed.buffer)
-    ]
-    if failed.mib is None or any(abs(size - failed.mib) <= 1 + 0.05 * failed.mib for size in sizes):
+def _mismatch(load: Load, failed: Failure, whole: Estimate) -> list[str]:
+    if failed.mib is None or failed.kind == "scratch" or load.oom_after_load:
+        return []
+    own = counterpart(failed, whole)
+    if own and abs(own.size / MIB - failed.mib) <= 1 + 0.05 * failed.mib:
+        return []
+    if own and failed.kind != "compute" and failed.cause == "buffer limit":  # it is one piece
         return []
     return [
         "this model and these flags give no such buffer: were they the log's, on a similar build?"
     ]
 
 
-def _described(change: Change, words: Sequence[str]) -> str:
+def _described(change: cures.Change, words: Sequence[str]) -> str:
     dropped = [flag.name for flag in split_flags(words) if flag.setting in change.removes]
     return " ".join(change.adds) or f"drop {' and '.join(dropped)}"

@@ -15,12 +15,12 @@ from infercts.memory.flags import read_flags
 from infercts.memory.header import Header
 from infercts.memory.launch import Launch
 from infercts.memory.logs.compare import beside_estimate, on_logged_devices
-from infercts.memory.logs.fixtures import as_yaml, header_stem, keep_header, write_new
-from infercts.memory.logs.reader import read_loads
-from infercts.memory.logs.records import FORMAT, Fixture, Load
+from infercts.memory.logs.fixtures import header_stem
+from infercts.memory.logs.recording import record
+from infercts.memory.logs.records import Load
 from infercts.memory.lookup import find_files, find_model
 from infercts.memory.overhead import RECORDED_BUILD
-from infercts.memory.server import load_once, server_flags
+from infercts.memory.server import server_flags
 
 _DID_NOT_LOAD = 1
 _LAST_LINES = 8
@@ -52,24 +52,18 @@ def run(arguments: Sequence[str]) -> int:
     fixture_file, log = _destination(options.out, files.model.header)
     warn(warnings)
 
-    write_new(log, b"")
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that the server is stopped too
-    in_time = load_once(server, Path(profile.model_file), flags, log, options.timeout)
-    provenance, loads = read_loads(log)
-    load = loads[-1] if loads else None
-    if load and load.buffers:
-        provenance.source = "infercts record"
-        write_new(fixture_file, as_yaml(Fixture(FORMAT, provenance, [load])).encode())
-        for model in filter(None, (files.model, files.draft)):
-            keep_header(model.header, fixture_file.parent)
+    made = record(server, Path(profile.model_file), files, flags, fixture_file, options.timeout)
+    load, in_time = made.load, made.in_time
+    if load:
         say(f"Wrote {fixture_file}, with the log and the model's header beside it", "")
-    if load and load.buffers and load.outcome == "loaded":
+    if load and load.outcome == "loaded" and not load.failed:
         _compare(load, files, launch)
         return 0
     ending = (
         "gave no complete load" if in_time else f"was still loading after {options.timeout:g} s"
     )
-    last = log.read_bytes()[-4096:].decode(errors="replace").splitlines()[-_LAST_LINES:]
+    last = made.log[-4096:].splitlines()[-_LAST_LINES:]
     say(f"llama-server {ending}. The end of {log}:", *(f"  {line}" for line in last))
     if load and load.failed:
         say("It ran out of memory: `infercts explain` on that log and model gives flags that fit.")

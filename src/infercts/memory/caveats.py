@@ -1,5 +1,6 @@
 """What an estimate assumes, and which of its parts no recorded launch confirms."""
 
+from infercts.memory.architectures import CHECKED_ON_CPU
 from infercts.memory.context import has_flash_kernel
 from infercts.memory.estimate import Files
 from infercts.memory.launch import Launch, backend_of
@@ -23,7 +24,9 @@ def assumptions(launch: Launch, is_fitted: bool) -> str:
 def unverified(files: Files, launch: Launch) -> list[str]:
     parts = []
     for model in filter(None, (files.model, files.draft)):
-        if model.shape.architecture not in RECORDED_ARCHITECTURES:
+        if model.shape.architecture in CHECKED_ON_CPU:
+            parts.append(f"architecture {model.shape.architecture}, checked only on a CPU")
+        elif model.shape.architecture not in RECORDED_ARCHITECTURES:
             parts.append(f"architecture {model.shape.architecture}, priced from its header alone")
         if strange := {weight.type for weight in model.header.weights} - TENSOR_TYPES.keys():
             parts += [f"tensor type {kind}, sized from the offsets" for kind in sorted(strange)]

@@ -180,7 +180,10 @@ class Shape:
         return [flag and index < self.trunk for index, flag in enumerate(chosen)]
 
     def _windowed(self) -> list[bool]:
-        key, usual = "attention.sliding_window_pattern", architectures.WINDOW_PERIODS.get(self.architecture, 1)
+        key, usual = (
+            "attention.sliding_window_pattern",
+            architectures.WINDOW_PERIODS.get(self.architecture, 1),
+        )
         if not self.window or self.compressing:
             return [bool(self.window)] * self.blocks
         if isinstance(self._metadata.get(key), list):

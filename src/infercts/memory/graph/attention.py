@@ -90,7 +90,11 @@ def causal_mask(step: Step) -> Tensor:
 
 
 def _keys(step: Step) -> int:
-    return step.context.cells_of(step.layer) if step.shape.has_cache else round_up(step.tokens, CELL_STEP)
+    return (
+        step.context.cells_of(step.layer)
+        if step.shape.has_cache
+        else round_up(step.tokens, CELL_STEP)
+    )
 
 
 def _projected(step: Step, name: str, x: Tensor, size: int) -> Tensor:

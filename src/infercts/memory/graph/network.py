@@ -148,7 +148,9 @@ def _head(step: Step, index: int) -> Tensor:
     table = step.weight("token_embd")
     step.enter(index)
     x = step.norm("nextn.enorm", _embedded(step, step.weights.get("nextn.embed_tokens", table)))
-    state = step.input(x.size * (step.shape.streams if _has_streams(step) or _mixes_streams(step) else 1))
+    state = step.input(
+        x.size * (step.shape.streams if _has_streams(step) or _mixes_streams(step) else 1)
+    )
     if _has_streams(step) or _mixes_streams(step):
         x, state = step.op(state.size, x.view()), state.view()
     joined = step.op(2 * state.size, x, step.norm("nextn.hnorm", state))

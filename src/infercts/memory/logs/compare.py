@@ -31,12 +31,12 @@ def logged_devices(load: Load) -> tuple[str, ...]:
     names = [buffer.buffer for buffer in load.buffers] + (
         [load.failed.buffer] if load.failed else []
     )
-    devices = {_device(name) for name in names if not is_host_buffer(name)}
+    devices = {device_of(name) for name in names if not is_host_buffer(name)}
     return tuple(sorted(devices, key=lambda name: (len(name), name)))
 
 
-def _device(buffer: str) -> str:
-    return buffer if is_host_buffer(buffer) else buffer.removesuffix("_Mapped")
+def device_of(buffer: str) -> str:
+    return buffer if is_host_buffer(buffer) else buffer.partition("_")[0]
 
 
 def on_logged_devices(launch: Launch, load: Load) -> Launch:
@@ -57,7 +57,7 @@ def beside_estimate(load: Load, estimate: Estimate) -> list[Row]:
         key = allocation.context, allocation.kind, allocation.buffer
         rows.setdefault(key, Row(*key)).estimated += allocation.size / MIB
     for buffer in load.buffers:
-        key = buffer.context, buffer.kind, _device(buffer.buffer)
+        key = buffer.context, buffer.kind, device_of(buffer.buffer)
         rows.setdefault(key, Row(*key)).logged += buffer.mib
     return _less_differences(load, rows.values())
 

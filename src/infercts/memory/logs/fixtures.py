@@ -3,8 +3,8 @@
 import hashlib
 import re
 import shlex
-from collections.abc import Sequence
-from contextlib import suppress
+from collections.abc import Mapping, Sequence
+from contextlib import ExitStack, suppress
 from functools import cache
 from glob import escape
 from pathlib import Path
@@ -12,9 +12,11 @@ from typing import Any
 
 import msgspec
 import yaml
+from msgspec.structs import replace
 
 from infercts.errors import InputError
 from infercts.memory.header import SUFFIX, Header, read_stored, stored
+from infercts.memory.logs.privacy import without_folder
 from infercts.memory.logs.reader import read_log
 from infercts.memory.logs.records import Fixture, LoggedModel
 from infercts.memory.units import MIB, token_count
@@ -86,19 +88,30 @@ def stored_header(model: LoggedModel, folders: Sequence[Path]) -> Header | None:
     return next((header for header in map(_read_once, paths) if _matches(header, model)), None)
 
 
-def keep_header(header: Header, folder: Path) -> None:
+def header_file(header: Header, folder: Path) -> dict[Path, bytes]:
+    """What must be written for the folder to hold that header, which may be nothing."""
+    if isinstance(name := header.metadata.get("general.name"), str):
+        header = replace(header, metadata=header.metadata | {"general.name": without_folder(name)})
     data, stem = stored(header), header_stem(header.file)
     path = folder / f"{stem}{SUFFIX}"
     if path.exists() and path.read_bytes() != data:
         path = folder / f"{stem}-{hashlib.sha256(data).hexdigest()[:_DIGEST_DIGITS]}{SUFFIX}"
-    if not path.exists():
-        write_new(path, data)
+    return {} if path.exists() else {path: data}
 
 
 def _matches(header: Header, model: LoggedModel) -> bool:
     printed_to = 0.01 * (1024 if header.weight_bytes >= 1024 * MIB else 1)
     same_size = model.mib is None or abs(header.weight_bytes / MIB - model.mib) <= printed_to
     return same_size and model.tensors in (None, len(header.weights))
+
+
+def write_all(files: Mapping[Path, bytes]) -> None:
+    """All of them, or none."""
+    with ExitStack() as undo:
+        for path, data in files.items():
+            write_new(path, data)
+            undo.callback(path.unlink)
+        undo.pop_all()
 
 
 def write_new(path: Path, data: bytes) -> None:

@@ -23,6 +23,7 @@ _KINDS: dict[str, Kind] = {
     "RS": "rs",
     "output": "output",
     "compute": "compute",
+    "MoE cache": "moe_cache",
 }
 
 
@@ -199,6 +200,8 @@ class Loading:
             load.outcome = "loaded" if self.is_serving else "oom"
         elif self.is_serving or (self._has("compute") and not self._has_failed):
             load.outcome = "loaded"
+            if self.is_over_working_set and not load.later_error:
+                load.later_error = "its buffers are over Metal's recommended working set"
         elif self._has_failed:
             load.outcome = "error"
         return load

@@ -2,14 +2,17 @@
 
 from msgspec import Struct
 
-from infercts.memory.estimate import Estimate
-from infercts.memory.launch import is_host_buffer
+from infercts.memory.estimate import Allocation, Estimate
+from infercts.memory.launch import backend_of, is_host_buffer
+from infercts.memory.logs.compare import device_of
 from infercts.memory.logs.records import Failure, Load
-from infercts.memory.overhead import IDLE_RUNTIME
-from infercts.memory.units import MIB
+from infercts.memory.overhead import idle_runtime
+from infercts.memory.units import GIB, MIB
 
 # Of the idle runtime, what is taken already when the log prints "MiB free": 527 MiB on an H100.
 _TAKEN_AT_START = 500 * MIB
+# No log gives a driver's limit on one buffer. It is 4 GiB for most, and else a lower power of two.
+_USUAL_LIMIT, _AMD_PROPRIETARY_LIMIT = 4 * GIB, 2 * GIB
 
 
 class Room(Struct, frozen=True):
@@ -18,73 +21,75 @@ class Room(Struct, frozen=True):
     allocated: float | None  # by the buffers before the failure
     capacity: float | None  # for buffers and runtime together
     is_certain: bool  # False where the capacity is only the least that there must have been
+    claimed: float | None = None  # a capacity, logged or given, that the failure disproves
 
 
 def on_same_memory(buffer: str, other: str) -> bool:
-    return is_host_buffer(other) if is_host_buffer(buffer) else other == buffer
+    if is_host_buffer(buffer):
+        return is_host_buffer(other) and other != "CPU_Mapped"  # the kernel can drop such pages
+    return device_of(other) == device_of(buffer)
 
 
 def price_on(estimate: Estimate, buffer: str) -> int:
-    return estimate.host_price if is_host_buffer(buffer) else estimate.price_on(buffer)
+    if not is_host_buffer(buffer):
+        return estimate.price_on(device_of(buffer))
+    return sum(a.size for a in estimate.allocations if on_same_memory(buffer, a.buffer))
+
+
+def runtime_on(buffer: str) -> int:
+    return 0 if is_host_buffer(buffer) or is_metal(buffer) else idle_runtime(buffer)
+
+
+def is_metal(device: str) -> bool:
+    return backend_of(device_of(device)) in ("Metal", "MTL")
 
 
 def logged_capacity(load: Load, device: str) -> float | None:
     if device not in load.free_mib:
         return None
-    capacity = load.free_mib[device] * MIB + _TAKEN_AT_START
+    capacity = load.free_mib[device] * MIB + _TAKEN_AT_START * (not is_metal(device))
     return min(capacity, load.total_mib.get(device, capacity) * MIB)
 
 
 def room_of(load: Load, failed: Failure, estimate: Estimate | None, given: float | None) -> Room:
     allocated = _allocated(load, failed, estimate)
-    runtime = 0 if is_host_buffer(failed.buffer) else IDLE_RUNTIME
-    if given is not None and runtime:
-        return Room(allocated, given, is_certain=True)
-    capacity = logged_capacity(load, failed.buffer)
+    known = [size for size in (given, logged_capacity(load, failed.buffer)) if size is not None]
     if allocated is None:
-        return Room(None, capacity, is_certain=capacity is not None)
-    # Another process may have taken memory since the log printed what was free.
-    if capacity is not None and (
-        failed.mib is None or allocated + runtime + failed.mib * MIB > capacity
-    ):
-        return Room(allocated, capacity, is_certain=True)
-    return Room(allocated, allocated + runtime if allocated else None, is_certain=False)
+        return Room(None, min(known, default=None), is_certain=bool(known))
+    held = allocated + runtime_on(failed.buffer)
+    # Another process may have held some of what was said to be free.
+    for capacity in known:
+        if failed.mib is None or held + failed.mib * MIB > capacity:
+            return Room(allocated, capacity, is_certain=True)
+    return Room(allocated, held if allocated else None, False, claimed=min(known, default=None))
 
 
 def _allocated(load: Load, failed: Failure, estimate: Estimate | None) -> float | None:
     if estimate and (is_host_buffer(failed.buffer) or not load.buffers):
         here = [a for a in estimate.allocations if on_same_memory(failed.buffer, a.buffer)]
-        alike = [
-            n for n, a in enumerate(here) if (a.kind, a.context) == (failed.kind, failed.context)
-        ]
-        end = min(
-            alike, key=lambda n: abs(here[n].size - (failed.mib or 0) * MIB), default=len(here)
-        )
-        return sum(allocation.resident for allocation in here[:end])
+        refused = None if load.oom_after_load else counterpart(failed, estimate)
+        return sum(a.size for a in (here[: here.index(refused)] if refused else here))
     if not load.buffers and not load.free_mib:
         return None
     return MIB * sum(b.mib for b in load.buffers if on_same_memory(failed.buffer, b.buffer))
 
 
-def logged_flags(load: Load) -> list[str]:
-    """The log's own command, or else what its settings say of it."""
-    if load.args is not None or not load.contexts:
-        return load.args or []
-    context = load.contexts[0]
-    settings = {
-        "-c": context.n_ctx,
-        "-b": context.n_batch,
-        "-ub": context.n_ubatch,
-        "-np": context.n_seq_max,
-        "-fa": {"enabled": "on", "disabled": "off"}.get(context.flash_attn or ""),
-        "-ctk": context.type_k,
-        "-ctv": context.type_v or context.type_k,
-        "-ngl": load.gpu_layers,
-        "--spec-type": "draft-mtp" if context.n_rs_seq else None,
-        "--spec-draft-n-max": context.n_rs_seq or None,
-        "-md": load.draft and load.draft.file,
-    }
-    flags = [
-        word for name, value in settings.items() if value is not None for word in (name, str(value))
-    ]
-    return flags + ["-kvu"] * bool(context.kv_unified) + ["--swa-full"] * bool(context.swa_full)
+def alike(failed: Failure, estimate: Estimate) -> list[Allocation]:
+    """The estimate's buffers of the kind that failed, on any device."""
+    return [a for a in estimate.allocations if (a.kind, a.context) == (failed.kind, failed.context)]
+
+
+def counterpart(failed: Failure, estimate: Estimate) -> Allocation | None:
+    here = [a for a in alike(failed, estimate) if on_same_memory(failed.buffer, a.buffer)]
+    return min(here, key=lambda a: abs(a.size - (failed.mib or 0) * MIB), default=None)
+
+
+def buffer_limit(load: Load, failed: Failure, room: Room) -> float | None:
+    """The driver's limit on one buffer, if the log names one, or if nothing else explains it."""
+    size = (failed.mib or 0) * MIB
+    is_proprietary = any("AMD proprietary" in device for device in load.devices)
+    usual = _AMD_PROPRIETARY_LIMIT if is_proprietary else _USUAL_LIMIT
+    if failed.cause == "buffer limit" and size:
+        return (failed.limit_mib or 0) * MIB or min(usual, 2 ** (int(size).bit_length() - 1))
+    has_limits = backend_of(failed.buffer) in ("Vulkan", "SYCL") and failed.kind != "model"
+    return usual if has_limits and room.claimed and size >= usual else None
