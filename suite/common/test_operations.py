@@ -1,4 +1,7 @@
-"""The cases that every operation gets: each serving condition, and each of its features."""
+"""The cases that every operation gets: each serving condition, and each of its features.
+
+They are the core of the `smoke` tier, to which each folder's tiers.yaml adds.
+"""
 
 from collections.abc import Iterator
 from typing import Any

@@ -16,6 +16,7 @@ from suite.faults.mutants import mutants
 from suite.faults.trial import BrokenTrial
 
 SURVIVED, BAD_USAGE, UNFINISHED = 1, 2, 10
+_SMOKE_MUST_CATCH = 0.9  # of the named faults
 
 
 def chosen(only, named, count, seed):
@@ -32,12 +33,14 @@ def chosen(only, named, count, seed):
     return faults, others, count
 
 
-def main(only, named, count, seed, workers, out, about):
+def main(only, named, count, seed, workers, out, about, smoke):
     faults, others, count = chosen(only, named, count, seed)
     if not faults and not count:
         print("ERROR: no fault or mutant is selected", file=sys.stderr)
         return BAD_USAGE
-    campaign = Campaign(seed, workers, lambda trial: print(report.line_of(trial), flush=True))
+    campaign = Campaign(
+        seed, workers, lambda trial: print(report.line_of(trial), flush=True), smoke
+    )
     try:
         trials = campaign.try_named(faults)
         mutated, not_compiled = campaign.try_mutants(others, count)
@@ -53,9 +56,12 @@ def main(only, named, count, seed, workers, out, about):
         return UNFINISHED
     print("", *report.closing(trials, mutated, not_compiled), sep="\n")
     if out:
-        record = {"format": 1, **about, "seed": seed, "not_compiled": not_compiled}
+        record = {"format": 1, **about, "seed": seed, "smoke": smoke, "not_compiled": not_compiled}
         record |= {"named": trials, "mutants": mutated}
         Path(out).write_bytes(msgspec.json.format(msgspec.json.encode(record), indent=1) + b"\n")
+    if smoke:
+        caught = sum(bool(trial.catch) for trial in trials)
+        return SURVIVED if caught < _SMOKE_MUST_CATCH * len(trials) else 0
     known = report.explanations()
     missed = [x for x in trials + mutated if not x.catch and x.name not in known]
     return SURVIVED if missed else 0

@@ -15,13 +15,13 @@ class Trial(Struct, frozen=True, kw_only=True):
     name: str
     file: str
     catch: Catch | None
-    usual_check_catches: bool | None  # None where it has nothing to say, as of an estimator
+    usual_check_catches: bool | None  # None where it was not tried, as on an estimator
 
 
 class Campaign:
-    def __init__(self, seed, workers, notice):
+    def __init__(self, seed, workers, notice, smoke=False):
         self._seed, self._pool, self._notice = seed, ThreadPoolExecutor(workers), notice
-        self._catching = set()
+        self._catching, self._smoke = set(), smoke
 
     def stop(self):
         self._pool.shutdown(cancel_futures=True)
@@ -45,12 +45,18 @@ class Campaign:
             fault.plant(folder := Path(name))
             if fault.file.endswith("_kernel.py") and not compiles(folder, fault):
                 return None
-            options = ("-m", fault.marker or "not advisory")
-            catch = self._first_catch(folder, fault.cases, options, fault.large)
+            cases, options, large = fault.cases, ("-m", fault.marker or "not advisory"), fault.large
+            if self._smoke:
+                cases, options, large = (
+                    [fault.subject, "common"],
+                    ("-m", f"smoke and {fault.subject}"),
+                    False,
+                )
+            catch = self._first_catch(folder, cases, options, large)
             if catch:
-                self._catching.add((catch.case.removeprefix("suite/"), options, fault.large))
+                self._catching.add((catch.case.removeprefix("suite/"), options, large))
             usual = None
-            if fault.subject in FAMILIES:
+            if fault.subject in FAMILIES and not self._smoke:
                 options = "-m", fault.subject
                 usual = bool(self._first_catch(folder, [USUAL_CHECK], options))
                 self._catching.add((USUAL_CHECK, options, False))

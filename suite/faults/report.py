@@ -19,7 +19,7 @@ def explanations():
 
 
 def line_of(trial):
-    usual = {True: "catches it", False: "misses it", None: "does not apply"}
+    usual = {True: "catches it", False: "misses it", None: "was not tried"}
     found = "SURVIVED"
     if catch := trial.catch:
         found = f"caught by {catch.case}, case {catch.after_cases}, after {catch.after_seconds} s"
@@ -37,7 +37,7 @@ def _figures(title, trials):
     if catches:
         cases, seconds = median(x.after_cases for x in catches), [x.after_seconds for x in catches]
         lines.append(f"  median: case {cases:g}, after {median(seconds):.1f} s")
-    return [*lines, f"  the usual check: {_fraction(sum(usual), len(usual))}"]
+    return lines + [f"  the usual check: {_fraction(sum(usual), len(usual))}"] * bool(usual)
 
 
 def closing(named, mutants, not_compiled):

@@ -33,4 +33,4 @@ faults:
   edits: {"min(self.host, self.host_if_spilled) if spilled else self.host": "self.host"}
 - name: prefill-taken-without-its-price
   file: memory/planning/profile.py
-  edits: {"read_flags(flags_of(profile, window))[0]": "read_flags(flags_of(replace(profile, prefill=False), window))[0]"}
+  edits: {"*profile.inherited, *flags_of(profile,": "*profile.inherited, *flags_of(replace(profile, prefill=False),"}

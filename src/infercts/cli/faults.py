@@ -24,6 +24,9 @@ def faults(
         int | None, typer.Option(min=0, help="Sample so many named faults. Default: all.")
     ] = None,
     mutants: Annotated[int, typer.Option(min=0, help="Sample so many mutants.")] = 120,
+    smoke: Annotated[
+        bool, typer.Option("--smoke", help="Run only the smoke tier, which must catch 90%.")
+    ] = False,
     seed: Annotated[int, typer.Option(help="Seeds the samples, and every case's inputs.")] = 0,
     workers: Annotated[
         int | None, typer.Option(min=1, help="Faults tried at once. Default: one a core.")
@@ -50,6 +53,7 @@ def faults(
     }
     options: dict[str, object] = {"only": only, "named": named, "count": mutants, "seed": seed}
     options |= {"about": about, "workers": workers or cores(), "out": out and str(out.absolute())}
+    options["smoke"] = smoke
     path = os.pathsep.join(filter(None, [str(KIT), os.environ.get("PYTHONPATH")]))
     environment = os.environ | {"PYTHONPATH": path, "PYTHONDONTWRITEBYTECODE": "1"}
     # From the kit's folder, since another `suite` in the current one would come first.
