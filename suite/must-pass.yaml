@@ -1,6 +1,6 @@
 # Written by `pytest --pin-must-pass`.
 format: 1
-version: 7
+version: 8
 portable:
 - suite/attention/test_crossings.py::test_feature[bfloat16-bare-decode]
 - suite/attention/test_crossings.py::test_feature[bfloat16-bare-prefill]
@@ -1575,6 +1575,14 @@ portable:
 targets:
   cdna3:
   - suite/attention/test_features.py::test_targets_fp8_format[cdna3]
+  - suite/attention/test_segment_policy.py::test_cdna3_gets_64_until_it_is_filled_twice[1-37-64-diffkv]
+  - suite/attention/test_segment_policy.py::test_cdna3_gets_64_until_it_is_filled_twice[1-37-64-standard]
+  - suite/attention/test_segment_policy.py::test_cdna3_gets_64_until_it_is_filled_twice[1-38-16-diffkv]
+  - suite/attention/test_segment_policy.py::test_cdna3_gets_64_until_it_is_filled_twice[1-38-16-standard]
+  - suite/attention/test_segment_policy.py::test_cdna3_gets_64_until_it_is_filled_twice[8-4-64-diffkv]
+  - suite/attention/test_segment_policy.py::test_cdna3_gets_64_until_it_is_filled_twice[8-4-64-standard]
+  - suite/attention/test_segment_policy.py::test_cdna3_gets_64_until_it_is_filled_twice[8-5-16-diffkv]
+  - suite/attention/test_segment_policy.py::test_cdna3_gets_64_until_it_is_filled_twice[8-5-16-standard]
   - suite/platform/test_compile.py::test_kernels_fit[attention-cdna3]
   - suite/platform/test_compile.py::test_kernels_fit[indexer-cdna3]
   - suite/platform/test_compile.py::test_kernels_fit[sconv-cdna3]
@@ -1641,6 +1649,14 @@ targets:
   - suite/platform/test_compile.py::test_kernels_fit[sconv-cdna4]
   sm120:
   - suite/attention/test_features.py::test_targets_fp8_format[sm120]
+  - suite/attention/test_segment_policy.py::test_cdna3_gets_64_until_it_is_filled_twice[1-37-64-diffkv]
+  - suite/attention/test_segment_policy.py::test_cdna3_gets_64_until_it_is_filled_twice[1-37-64-standard]
+  - suite/attention/test_segment_policy.py::test_cdna3_gets_64_until_it_is_filled_twice[1-38-16-diffkv]
+  - suite/attention/test_segment_policy.py::test_cdna3_gets_64_until_it_is_filled_twice[1-38-16-standard]
+  - suite/attention/test_segment_policy.py::test_cdna3_gets_64_until_it_is_filled_twice[8-4-64-diffkv]
+  - suite/attention/test_segment_policy.py::test_cdna3_gets_64_until_it_is_filled_twice[8-4-64-standard]
+  - suite/attention/test_segment_policy.py::test_cdna3_gets_64_until_it_is_filled_twice[8-5-16-diffkv]
+  - suite/attention/test_segment_policy.py::test_cdna3_gets_64_until_it_is_filled_twice[8-5-16-standard]
   - suite/attention/test_segment_policy.py::test_only_an_underfilled_sm120_gets_64[cdna4-256-1-16-diffkv]
   - suite/attention/test_segment_policy.py::test_only_an_underfilled_sm120_gets_64[cdna4-256-1-16-standard]
   - suite/attention/test_segment_policy.py::test_only_an_underfilled_sm120_gets_64[sm120-16-1-16-diffkv]
@@ -1678,9 +1694,10 @@ targets:
   - suite/attention/test_segment_policy.py::test_segments_and_scratch[sm90-1-1-1-16-16-diffkv]
   - suite/attention/test_segment_policy.py::test_segments_and_scratch[sm90-1-1-1-16-16-standard]
   - suite/attention/test_segment_policy.py::test_when_a_step_splits[128-1-1-True-True]
-  - suite/attention/test_segment_policy.py::test_when_a_step_splits[128-1-2-True-False]
+  - suite/attention/test_segment_policy.py::test_when_a_step_splits[128-1-2-True-True]
   - suite/attention/test_segment_policy.py::test_when_a_step_splits[128-1-8-False-True]
   - suite/attention/test_segment_policy.py::test_when_a_step_splits[128-1-9-False-False]
+  - suite/attention/test_segment_policy.py::test_when_a_step_splits[128-1-9-True-False]
   - suite/attention/test_segment_policy.py::test_when_a_step_splits[128-16-1-False-True]
   - suite/attention/test_segment_policy.py::test_when_a_step_splits[128-17-1-False-False]
   - suite/attention/test_segment_policy.py::test_when_a_step_splits[128-8-8-False-True]

@@ -79,6 +79,17 @@ def test_only_an_underfilled_sm120_gets_64(k_size, target, units, requests, segm
     assert scratch_of(make_planner(target, units, k_size=k_size), requests).segments == segments
 
 
+@each_planner
+@pytest.mark.cdna3
+@pytest.mark.parametrize(
+    ("kv_heads", "requests", "segments"),
+    [(1, 37, 64), (1, 38, 16), (8, 4, 64), (8, 5, 16)],  # 38 * 16 programs fill 304 units twice
+)
+def test_cdna3_gets_64_until_it_is_filled_twice(k_size, kv_heads, requests, segments):
+    planner = make_planner("cdna3", 304, k_size=k_size, kv_heads=kv_heads, max_requests=64)
+    assert scratch_of(planner, requests).segments == segments
+
+
 @named(
     "sizing",
     {
@@ -110,7 +121,8 @@ def test_scratch_width_is_v_rounded_up():
         (128, 16, 1, False, True),
         (128, 17, 1, False, False),  # past the threshold of 128 / 8
         (128, 1, 1, True, True),
-        (128, 1, 2, True, False),
+        (128, 1, 2, True, True),
+        (128, 1, 9, True, False),
         (128, 1, 8, False, True),
         (128, 1, 9, False, False),
         (128, 8, 8, False, True),  # two blocks of 4 tokens each

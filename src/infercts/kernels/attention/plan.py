@@ -128,13 +128,9 @@ class SegmentPlanner:
         """Reads no device memory, so one plan serves every replay of a captured step."""
         scratch = self.scratch_for(requests, tokens)
         if self._diffkv:
-            blocks, longest = requests, _MOST_SPLIT_DIFFKV_QUERY
+            blocks, longest = requests, 1 if windowed else _MOST_SPLIT_DIFFKV_QUERY
         else:
             blocks = requests * ceil_div(max_query_len, self._block_tokens)
             longest = _MOST_SPLIT_QUERY
-        split = (
-            blocks <= self._threshold
-            and max_query_len <= (1 if windowed else longest)
-            and tokens <= scratch.rows
-        )
+        split = blocks <= self._threshold and max_query_len <= longest and tokens <= scratch.rows
         return Plan(self._target, scratch if split else None)
