@@ -169,6 +169,7 @@ LOGITS = Operation(
         "logits": _LOGITS.under(*SMALL_POOL),
         "logits, over 2 GiB": _LOGITS,
         "logits, odd strides": _LOGITS.under(*SMALL_POOL, Condition.ODD_STRIDES),
+        "logits, 8 heads of 64": _LOGITS.but(heads=8, head_size=64),
         "logits, prefill, 64 heads": _LOGITS.but(requests=((64, 200),), heads=64),
     },
     workloads={

@@ -3,6 +3,7 @@
 import triton
 import triton.language as tl
 
+from infercts.kernels.barrier import memory_barrier
 from infercts.kernels.indexer.quantize_kernel import nearest_code
 
 BLOCK, STREAMED = 1024, 4096
@@ -78,12 +79,14 @@ def contend(
 
 
 @triton.jit
-def hand_over(values, parts, arrivals, total, PROGRAMS: tl.constexpr, BLOCK: tl.constexpr):
+def hand_over(
+    values, parts, arrivals, total, PROGRAMS: tl.constexpr, BLOCK: tl.constexpr, CDNA: tl.constexpr
+):
     """The last program to arrive sums what all stored before their release. None waits."""
     offs = tl.arange(0, BLOCK)
     own = tl.program_id(0) * BLOCK + offs
     tl.store(parts + own, tl.load(values + own))
-    tl.debug_barrier()
+    memory_barrier(CDNA)
     if tl.atomic_add(arrivals, 1, sem="acq_rel") == PROGRAMS - 1:
         tl.debug_barrier()
         sums = tl.zeros([BLOCK], tl.int32)

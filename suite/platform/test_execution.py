@@ -39,11 +39,13 @@ def test_atomics_lose_nothing(rig, probes):
 def test_stores_before_a_release_are_seen_after_it(rig, probes):
     programs, draws = programs_that_fill(rig), Draws(rig.seed)
     parts = torch.zeros(programs, probes.BLOCK, dtype=torch.int32, device=rig.device)
+    card = rig.machine.card
+    is_cdna = card is not None and card.target.arch.startswith("gfx9")
     for _ in range(10):
         values = draws.bytes(0, 256, *parts.shape).int()
         arrivals, total = parts.new_zeros(1), parts.new_zeros(probes.BLOCK)
         arguments = values.to(rig.device), parts, arrivals, total
-        probes.hand_over[(programs,)](*arguments, programs, probes.BLOCK)
+        probes.hand_over[(programs,)](*arguments, programs, probes.BLOCK, is_cdna)
         assert_identical("total", total.cpu(), values.sum(0).int())
 
 
