@@ -96,6 +96,9 @@ class AttentionStep(AttentionCall):
             "seq_lens": int32(new_tokens[::-1]),
             "block_table": table.flip(0),
         }
+        if case.fp8:  # a layer's constants, which some kernels take from the host
+            for name in "k_descale", "v_descale":
+                self.other_contents[name] = getattr(problem, name)[None]
 
     def _scalar(self, name, value):
         return None if value is None else self._stage.input(name, value[None])[0]
