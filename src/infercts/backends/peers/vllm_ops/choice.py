@@ -45,8 +45,11 @@ _FEATURES: dict[str, dict[str, Any]] = {
 def _chosen_for(**layer: Any) -> Any:
     """A member of vLLM's enumeration, whose value is the dotted name of a class."""
     # Else vLLM would try NVIDIA's download server, and its answer would depend on the network.
-    with patch.dict(os.environ, VLLM_HAS_FLASHINFER_CUBIN="1"):
+    offline = patch.dict(os.environ, VLLM_HAS_FLASHINFER_CUBIN="1")
+    with offline, entry("vllm.config.set_current_vllm_config")(entry("vllm.config.VllmConfig")()):
         path = entry(_PLATFORM).get_attn_backend_cls(None, entry(_LAYER)(**_USUAL_LAYER | layer))
+    if not path:
+        raise RuntimeError("vLLM finds no GPU platform here, so it has no attention kernel")
     return entry(_NAMES)(path)
 
 
