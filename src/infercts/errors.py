@@ -8,6 +8,10 @@ class InputError(ValueError):
     """Bad input. Its message names the cause and is shown without a traceback."""
 
 
+class OptionError(InputError):
+    """A mistyped option. No run has begun, so an earlier result stays where it is."""
+
+
 def unknown(kind: str, name: str, known: Iterable[str]) -> str:
     """Say that `name` is no `kind`, with the likely one and the whole list."""
     names = sorted(known)

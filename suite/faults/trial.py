@@ -51,8 +51,8 @@ class _Watcher:
         setup = config.stash[RUN].setup
         setup.diagnoses, setup.interprets_large_cases = False, self._large
 
-    @pytest.hookimpl(trylast=True)
-    def pytest_collection_modifyitems(self, items):
+    def pytest_collection_finish(self, session):
+        items = session.items
         random.Random(self._seed).shuffle(items)
         # Cases of host code are quick, and all that can catch some of a planner's faults.
         items.sort(key=lambda item: "rig" in item.fixturenames)

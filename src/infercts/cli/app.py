@@ -7,13 +7,15 @@ from typing import Annotated
 
 import typer
 
+from infercts.cli import MEMORY_COMMANDS
 from infercts.cli.bench import bench
+from infercts.cli.check import check
 from infercts.cli.compare import compare_
 from infercts.cli.compile import compile_
 from infercts.cli.faults import faults
+from infercts.cli.merge import merge
 from infercts.cli.qualify import qualify
 from infercts.cli.report import report
-from infercts.cli.start import MEMORY_COMMANDS
 from infercts.cli.verify import verify
 
 app = typer.Typer(
@@ -23,6 +25,8 @@ app = typer.Typer(
     rich_markup_mode=None,
 )
 app.command()(qualify)
+app.command()(check)
+app.command()(merge)
 app.command("compile")(compile_)
 app.command()(bench)
 app.command("compare")(compare_)

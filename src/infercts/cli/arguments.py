@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 from msgspec.structs import replace
 
-from infercts.cli.start import MEMORY_COMMANDS
+from infercts.cli import MEMORY_COMMANDS
 from infercts.errors import InputError
 from infercts.memory.launch import MAX_DEVICES
 from infercts.memory.planning.cards import CARD_NAMES, Card, card_named, numbered

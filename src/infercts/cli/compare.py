@@ -7,14 +7,16 @@ from typing import Annotated
 import typer
 
 from infercts.results.compare import Comparison, Kind, compare
-from infercts.results.reading import find_results, read_result
+from infercts.results.reading import read_results
 from infercts.results.text import card_of, code_span, one_line
 
 _MOST_LISTED = 50  # of one kind; a job's summary has a size limit
 
 
 def compare_(
-    old: Annotated[Path, typer.Argument(help="A result, its folder, or a folder of those.")],
+    old: Annotated[
+        Path, typer.Argument(help="A result, its folder, a folder of those, or an archive.")
+    ],
     new: Annotated[Path, typer.Argument(help="Likewise.")],
     markdown: Annotated[bool, typer.Option("--markdown", help="Print Markdown.")] = False,
 ) -> None:
@@ -22,7 +24,7 @@ def compare_(
 
     Exits 1 on a regression.
     """
-    olds, news = ([read_result(file) for file in find_results(path)] for path in (old, new))
+    olds, news = (list(read_results(path).values()) for path in (old, new))
     comparisons = compare(olds, news)
     for comparison in comparisons:
         print(*lines_of(comparison, markdown), "", sep="\n")
@@ -37,7 +39,7 @@ def lines_of(comparison: Comparison, markdown: bool) -> Iterator[str]:
     old, new = comparison.old, comparison.new
     either = new or old
     assert either
-    verdicts = " to ".join(result.verdict.value if result else "no result" for result in (old, new))
+    verdicts = " to ".join(result.headline if result else "no result" for result in (old, new))
     yield f"{title}{quote(card_of(either))}, {quote(either.stack.backend)}: {verdicts}"
     if comparison.setting:
         yield f"{heading}What changed"

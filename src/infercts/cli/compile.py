@@ -1,19 +1,15 @@
 """`infercts compile`."""
 
-import contextlib
-import io
-import tempfile
-from pathlib import Path
 from typing import Annotated
 
-import msgspec
 import typer
 
 from infercts.backends import DEFAULT_BACKEND
-from infercts.cli.kit import UNFINISHED, run_suite
+from infercts.cli.launch import launch, opening, show
+from infercts.cli.suite_process import Job
 from infercts.compiling.table import table_of
-from infercts.results.files import RESULT
 from infercts.results.records import Outcome, Result
+from infercts.results.verdict import UNFINISHED
 from infercts.targets import Target, target_named
 
 
@@ -29,17 +25,14 @@ def compile_(
     """
     wanted = target_named(target)
     print(f"Building the kernels of {backend} for {wanted.name} ({wanted.arch})", flush=True)
-    with tempfile.TemporaryDirectory(prefix="infercts-") as folder:
-        options = ["-m", f"compile and {wanted.name}", f"--backend={backend}"]
-        options += [f"--result-dir={folder}", "-p", "xdist", "-n", "auto", "--maxprocesses=3"]
-        with contextlib.redirect_stdout(io.StringIO()) as said:
-            status = run_suite(options)
-        path = Path(folder) / RESULT
-        result = msgspec.json.decode(path.read_bytes(), type=Result) if path.exists() else None
-    if result is None or result.problems or not result.cases:
-        print(said.getvalue(), end="")
-        raise typer.Exit(UNFINISHED if result else status)
-    raise typer.Exit(_show(result, wanted))
+    arguments = ["-m", f"compile and {wanted.name}", f"--backend={backend}", "--command=compile"]
+    job = Job(
+        opening("compile", backend), [*arguments, "-p", "xdist", "-n", "auto", "--maxprocesses=3"]
+    )
+    ending = launch(None, lambda _: job, quiet=True)
+    if ending.result.problems or not ending.result.cases:
+        raise typer.Exit(show(ending) or UNFINISHED)
+    raise typer.Exit(_show(ending.result, wanted))
 
 
 def _show(result: Result, target: Target) -> int:

@@ -1,96 +1,139 @@
 """`infercts qualify --each-device`: a run for each card, so that none can harm another."""
 
+import json
 import os
 import secrets
-import signal
 import subprocess
 import sys
-import tempfile
-from collections.abc import Sequence
-from contextlib import suppress
+from contextlib import ExitStack
+from dataclasses import replace
 from pathlib import Path
 
-from infercts.cli.kit import BAD_USAGE
-from infercts.results.files import CARD_PREFIX, RESULT
-from infercts.results.odd_ones import odd_ones
-from infercts.results.reading import read_result
-from infercts.results.records import Result, Verdict
-from infercts.results.text import card_of, claim_line, one_line
-from infercts.results.verdict import EXIT_CODES
+import msgspec
+
+from infercts.cli.launch import Ending, conclude, show
+from infercts.cli.progress import Progress
+from infercts.cli.resuming import job_in
+from infercts.cli.suite_process import Job, SuiteProcess, catching_signals, import_path, run_all
+from infercts.errors import InputError, OptionError
+from infercts.results import summary
+from infercts.results.files import CARD_PREFIX
+from infercts.results.folder import Folder, Keeper
+from infercts.results.journal import Problem
+from infercts.results.outliers import outliers
+from infercts.results.records import Part, Result
+from infercts.results.requirements import unmet_in_run
+from infercts.results.text import card_of, circumstances, claim_line, one_line
+from infercts.results.verdict import BAD_USAGE, FAILED, UNFINISHED
 
 _MOST_DIFFERENCES = 10
+_COUNT_SECONDS = 300
+_COUNT = (
+    "import json, sys; sys.path[:] = json.loads(sys.argv[1]); "
+    "from infercts.targets.detect import count_cards; print('\\n' + json.dumps(count_cards()))"
+)
 
 
-def qualify_each(
-    cards: list[dict[str, str]], options: Sequence[str], pytest_args: Sequence[str], out: Path
-) -> int:
-    """`cards` has the variables that bind a process to each."""
-    if any(argument.rpartition("=")[2] == "nightly" for argument in pytest_args):
+def visible_cards() -> tuple[list[dict[str, str]], str | None]:
+    """The variables that bind a process to each card, and what is wrong with their count."""
+    command = [sys.executable, "-c", _COUNT, import_path()]
+    try:
+        counted = subprocess.run(command, capture_output=True, timeout=_COUNT_SECONDS, check=False)
+        cards, doubt = json.loads(counted.stdout.strip().rpartition(b"\n")[2])
+    except subprocess.TimeoutExpired:
+        return [], f"the cards could not be counted in {_COUNT_SECONDS} seconds"
+    except ValueError:
+        cause = counted.stderr.decode(errors="replace").strip().rpartition("\n")[2]
+        return [], f"the cards could not be counted: {cause or 'the runtime crashed'}"
+    return cards, doubt
+
+
+def qualify_each(job: Job, out: Path, resume: bool) -> int:
+    with catching_signals() as caught, Folder(out) as top, ExitStack() as folders:
+        earlier_cards = len(list(out.glob(f"{CARD_PREFIX}[0-9]*"))) if resume else 0
+        if not resume:
+            top.shelve()
+            Keeper(out, job.opening)  # until each card has a result of its own
+        cards, doubt = visible_cards()
+        if doubt and cards:
+            job.opening.notices = [f"WARNING: {doubt}"]
+        if earlier_cards and earlier_cards != len(cards):
+            raise InputError(
+                f"{out} holds a run on {earlier_cards} cards, and {len(cards)} are here"
+            )
+        if not resume:
+            top.clear()
+        elif cards and not earlier_cards:
+            top.shelve()
+        own = [folders.enter_context(Folder(out / f"{CARD_PREFIX}{n}")) for n in range(len(cards))]
+        try:
+            jobs = [
+                job_in(folder, it, resume)
+                for folder, it in zip(own, _jobs(job, cards), strict=True)
+            ]
+            processes = [SuiteProcess(it) for it in jobs or [job_in(top, job, resume)]]
+            if doubt and not cards:
+                processes[0].take([Problem(doubt)])
+            if cards:
+                print(f"Qualifying {len(cards)} cards side by side, into {out}", flush=True)
+            labels = [folder.path.name for folder in own] or [""]
+            with Progress(dict(zip(processes, labels, strict=True))) as progress:
+                run_all(processes, caught, progress.show)
+            if refusal := next((it.refusal for it in processes if it.refusal is not None), None):
+                raise OptionError(refusal)
+        except OptionError:
+            for folder in own:
+                folder.put_back()
+            folders.close()
+            top.put_back()
+            raise
+        endings = dict(zip(labels, map(conclude, processes), strict=True))
+    if top.shelf:
+        print(f"The earlier result is in {top.shelf}")
+    return _show_all(endings) if cards else show(endings[""])
+
+
+def _jobs(job: Job, cards: list[dict[str, str]]) -> list[Job]:
+    """Each has its share of the cores."""
+    arguments, cores, jobs = list(job.arguments), sorted(os.sched_getaffinity(0)), []
+    words = [*os.environ.get("PYTEST_ADDOPTS", "").split(), *arguments]
+    if any(word.rpartition("=")[2] == "nightly" for word in words):
         # The same search on every card, or they could not be compared. The user's own comes later.
-        pytest_args = [f"--hypothesis-seed={secrets.randbits(31)}", *pytest_args]
-    names = [f"{CARD_PREFIX}{number}" for number in range(len(cards))]
-    command = [sys.executable, "-m", "infercts", "qualify", *options]
-    commands = [[*command, f"--out={out / name}", "--", *pytest_args] for name in names]
-    print(f"Qualifying {len(cards)} cards side by side, into {out}", flush=True)
-    ended = dict(zip(names, _run_all(commands, cards), strict=True))
-    results = {
-        name: read_result(out / name / RESULT) for name in names if (out / name / RESULT).exists()
-    }
-    if not results and all(status == BAD_USAGE for status, _ in ended.values()):
-        print(ended[names[0]][1], end="", file=sys.stderr)
-        for name in names:
-            with suppress(OSError):
-                (out / name).rmdir()
-        return BAD_USAGE
-    for name, (status, said) in ended.items():
-        lost = [f"{name}: no result; its run ended with status {status}", said]
-        print(*(_about(name, results[name]) if name in results else lost), sep="\n")
-    for needs in dict.fromkeys("; ".join(result.not_tested) for result in results.values()):
-        print(one_line(f"Not tested: {needs}"))
-    print(*_odd_ones(results), sep="\n")
-    verdicts = [results[name].verdict if name in results else Verdict.INCOMPLETE for name in names]
-    worst = min(verdicts, key=lambda verdict: verdict.rank)
-    print(f"Verdict: {worst.value}")
-    return EXIT_CODES[worst]
-
-
-def _run_all(commands: list[list[str]], cards: list[dict[str, str]]) -> list[tuple[int, str]]:
-    """Each one's exit status and output. Each has its share of the cores."""
-    cores, children = sorted(os.sched_getaffinity(0)), list[subprocess.Popen[bytes]]()
-    logs = [tempfile.TemporaryFile("w+", errors="replace") for _ in cards]  # noqa: SIM115
-
-    def pass_on(number: int, _: object) -> None:
-        for child in children:
-            child.send_signal(number)
-
-    usual = {number: signal.signal(number, pass_on) for number in (signal.SIGINT, signal.SIGTERM)}
-    for number, (command, variables, log) in enumerate(zip(commands, cards, logs, strict=True)):
-        # In a session of its own, so that Ctrl-C reaches it once.
-        child = subprocess.Popen(
-            command, env=os.environ | variables, stdout=log, stderr=log, start_new_session=True
-        )
-        children.append(child)
+        arguments.insert(0, f"--hypothesis-seed={secrets.randbits(31)}")
+    for number, variables in enumerate(cards):
         first, end = (len(cores) * share // len(cards) for share in (number, number + 1))
-        os.sched_setaffinity(child.pid, cores[first : max(end, first + 1)])
-    ended = []
-    for child, log in zip(children, logs, strict=True):
-        with log:
-            child.wait()
-            log.seek(0)
-            ended.append((child.returncode, log.read()))
-    for number, handler in usual.items():
-        signal.signal(number, handler)
-    return ended
+        opening = msgspec.structs.replace(job.opening, card=Part(number=number, count=len(cards)))
+        own = cores[first : max(end, first + 1)]
+        jobs.append(
+            replace(job, opening=opening, arguments=arguments, variables=variables, cores=own)
+        )
+    return jobs
+
+
+def _show_all(endings: dict[str, Ending]) -> int:
+    results = {name: ending.result for name, ending in endings.items()}
+    worst = min(results.values(), key=lambda result: result.rank)
+    lines = summary.failures(worst)
+    for name, ending in endings.items():
+        lines += _about(name, ending.result) + ending.notes
+    lines += [*circumstances(worst), one_line(f"Not tested: {'; '.join(worst.not_tested)}")]
+    print(*lines, *_outliers(results), f"Verdict: {worst.headline}", sep="\n")
+    statuses = {ending.status for ending in endings.values()}
+    return next((status for status in (BAD_USAGE, FAILED, UNFINISHED) if status in statuses), 0)
 
 
 def _about(name: str, result: Result) -> list[str]:
-    claims = ("; ".join([claim_line(claim), *claim.reasons]) for claim in result.claims)
-    return [one_line(f"{name}: {card_of(result)}"), *(f"  {one_line(line)}" for line in claims)]
+    lines = list(result.reasons)
+    for claim in result.claims:
+        subjects = ", ".join(f"{name} {it.verdict.value}" for name, it in claim.subjects.items())
+        lines += ["; ".join([claim_line(claim), *claim.reasons]), *[subjects] * bool(subjects)]
+    lines += [f"required, and not met: {n}: {why}" for n, why in unmet_in_run(result).items()]
+    return [one_line(f"{name}: {card_of(result)}"), *(f"  {one_line(line)}" for line in lines)]
 
 
-def _odd_ones(results: dict[str, Result]) -> list[str]:
+def _outliers(results: dict[str, Result]) -> list[str]:
     lines = []
-    for name, differences in odd_ones(results).items():
+    for name, differences in outliers(results).items():
         lines.append(f"Odd one out: {name}")
         lines += [f"  {one_line(line)}" for line in differences[:_MOST_DIFFERENCES]]
         if (more := len(differences) - _MOST_DIFFERENCES) > 0:

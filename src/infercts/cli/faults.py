@@ -42,7 +42,8 @@ def faults(
     if out and (out.exists() or not out.absolute().parent.is_dir()):
         raise InputError(f"--out must name a new file in an existing folder, not {out}")
     # Imported late, so that the command line starts quickly.
-    from infercts.harness.cases.machine import cores, has_triton
+    from infercts.harness.cases.machine import has_triton
+    from infercts.harness.cases.resources import cores
 
     if not has_triton():
         raise InputError("the faults are seeded into Triton kernels, and Triton is not installed")

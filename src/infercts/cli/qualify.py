@@ -6,20 +6,20 @@ from typing import Annotated
 import typer
 
 from infercts.backends import DEFAULT_BACKEND
-from infercts.cli import model_options
+from infercts.cli import run_options as shared
 from infercts.cli.each_device import qualify_each
-from infercts.cli.kit import BAD_USAGE, run_suite
-from infercts.errors import InputError
-from infercts.results.files import prepare_folder, put_back, written_in
-from infercts.targets import target_named
-from infercts.targets.detect import bindings
+from infercts.cli.launch import launch, listing, opening, show
+from infercts.cli.pytest_args import PassedOn, PytestArgs
+from infercts.cli.resuming import failures_of, job_in
+from infercts.cli.suite_process import Job
+from infercts.errors import OptionError
+from infercts.results import requirements
+from infercts.results.reading import find_results, read_result
+from infercts.results.shards import parse_shard
 
 
 def qualify(
-    pytest_args: Annotated[
-        list[str] | None,
-        typer.Argument(metavar="[-- PYTEST ARGS]", help="Passed on; -m and -k narrow the run."),
-    ] = None,
+    pytest_args: PassedOn = None,
     target: Annotated[
         str | None,
         typer.Option(
@@ -27,52 +27,61 @@ def qualify(
             "with no GPU a rehearsal of sm120 and cdna4."
         ),
     ] = None,
-    rehearse: Annotated[
-        bool, typer.Option("--rehearse", help="Run --target's cases even without its card.")
-    ] = False,
-    backend: Annotated[
-        str, typer.Option(help="The kernels under test: a name, or module[:attribute].")
-    ] = DEFAULT_BACKEND,
-    seed: Annotated[int, typer.Option(help="Seeds every case's inputs.")] = 0,
-    out: Annotated[Path, typer.Option(help="The result's folder.")] = Path("infercts-results"),
-    waivers: Annotated[Path | None, typer.Option(help="A YAML file of known failures.")] = None,
-    baseline: Annotated[
-        Path | None, typer.Option(help="An earlier result, whose times the kernels must keep.")
-    ] = None,
+    rehearse: shared.Rehearse = False,
+    backend: shared.Backend = None,
+    seed: shared.Seed = None,
+    out: Annotated[Path, typer.Option(help="The result's folder.")] = shared.DEFAULT_OUT,
+    require: shared.Require = None,
+    waivers: shared.Waivers = None,
+    baseline: shared.Baseline = None,
     each_device: Annotated[
         bool,
         typer.Option(
             "--each-device", help="Qualify each card by itself, and show the odd one out."
         ),
     ] = False,
-    model: model_options.Models = None,
-    tp: model_options.Tp = None,
-    kv_dtype: model_options.KvDtype = None,
-    max_len: model_options.MaxLen = None,
+    shard: Annotated[
+        str | None,
+        typer.Option(metavar="I/N", help="Run one of N parts, for `infercts merge` to join."),
+    ] = None,
+    resume: Annotated[
+        bool, typer.Option("--resume", help="Run only what the result in --out has not finished.")
+    ] = False,
+    model: shared.Models = None,
+    tp: shared.Tp = None,
+    kv_dtype: shared.KvDtype = None,
+    max_len: shared.MaxLen = None,
 ) -> None:
     """Run a target's must-pass cases, and give a verdict.
 
-    Exits 0 if conformant, partial or a rehearsal; 1 if nonconformant; 10 if incomplete.
+    Exits 0 if conformant, partial, waived or a rehearsal; 1 if nonconformant; 10 if incomplete;
+    2 on bad input.
     """
-    passed_on = pytest_args or []
-    has_own_workers = any(argument.partition("=")[0] == "--tx" for argument in passed_on)
-    if each_device and has_own_workers:
-        raise InputError("--each-device qualifies this machine's cards, so it takes no --tx")
-    name = "" if target is None else target_named(target).name
-    options = [f"--backend={backend}", f"--seed={seed}"] + [f"--waivers={waivers}"] * bool(waivers)
-    options += [f"--baseline={baseline}"] * bool(baseline)
-    options += model_options.for_pytest(model, tp, kv_dtype, max_len)
-    shelf = prepare_folder(out)
-    if each_device and (cards := bindings()):
-        options += [f"--target={name}"] * bool(name) + ["--rehearse"] * rehearse
-        status = qualify_each(cards, options, passed_on, out)
-    else:
-        options += [f"--qualify={name}", f"--result-dir={out.absolute()}", "-p", "xdist", "-q"]
-        options += ["--require-device"] * (bool(name or each_device) and not rehearse)
-        # Workers even on one core, so that a segfault fails one case and not the run.
-        status = run_suite([*options, *([] if has_own_workers else ["-n", "auto"]), *passed_on])
-    if shelf and written_in(out):
-        print(f"The earlier result is in {shelf}")
-    elif shelf and status in (0, BAD_USAGE):  # only help, or an error, was shown
-        put_back(shelf)
-    raise typer.Exit(status)
+    passed_on, required = PytestArgs.read(pytest_args), requirements.checked(require)
+    if each_device and passed_on.has_own_workers:
+        raise OptionError("--each-device qualifies this machine's cards, so it takes no --tx")
+    shared.check_target(target)
+    first = opening(
+        "qualify",
+        backend or DEFAULT_BACKEND,
+        seed or 0,
+        target,
+        required=required,
+        shard=None if shard is None else parse_shard(shard),
+    )
+    arguments = shared.for_pytest(backend=backend, seed=seed, waivers=waivers, baseline=baseline)
+    arguments += shared.for_pytest(model=model, tp=tp, kv_dtype=kv_dtype, max_len=max_len)
+    arguments += passed_on.with_workers()
+    if passed_on.last_failed and out.exists():
+        results = map(read_result, find_results(out))
+        arguments += [option for result in results for option in failures_of(result)]
+    arguments += shared.for_pytest(command="qualify", target=target, shard=shard)
+    arguments += ["--require-device"] * (bool(target or each_device) and not rehearse)
+    asks_for_more = target or backend or model or required or shard or passed_on.adds_cases
+    arguments += ["--quick-without-gpu"] * (not asks_for_more and not passed_on.has_own_workers)
+    if passed_on.is_listing:
+        raise typer.Exit(listing(first, arguments))
+    job = Job(first, arguments, shows_output=passed_on.shows_output)
+    if each_device:
+        raise typer.Exit(qualify_each(job, out, resume))
+    raise typer.Exit(show(launch(out, lambda folder: job_in(folder, job, resume))))

@@ -1,8 +1,10 @@
 """Reads a user's model into the shapes that one card sees when it is served. Imports no torch."""
 
+import hashlib
 import re
 from pathlib import Path
 
+from msgspec import json
 from msgspec.structs import replace
 
 from infercts.errors import InputError, unknown
@@ -37,9 +39,11 @@ def read_model(
     if length is not None and length < _LEAST_LEN:
         raise InputError(f"--max-len is {max_len!r}, and must be {_LEAST_LEN} tokens or more")
     path = path / _CONFIG if path.is_dir() else path
-    whole = (
-        shapes_of_header(read_gguf(path), str(path)) if _is_gguf(path) else shapes_of_config(path)
-    )
+    if _is_gguf(path):
+        header = read_gguf(path)
+        whole, contents = shapes_of_header(header, str(path)), json.encode(replace(header, file=""))
+    else:
+        whole, contents = shapes_of_config(path), path.read_bytes()
     if (length or whole.max_len) < _LEAST_LEN:
         raise InputError(f"{path}: it gives no context length, so pass --max-len")
     settings = (
@@ -48,6 +52,7 @@ def read_model(
     served = replace(
         whole,
         name="-".join([_name_of(path), *settings]),
+        digest=hashlib.sha256(contents).hexdigest(),
         dtype=whole.dtype if cache in ("auto", "fp8") else cache,
         fp8_cache=cache == "fp8",
         max_len=length or whole.max_len,

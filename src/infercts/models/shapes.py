@@ -55,6 +55,7 @@ class Indexer(Struct, frozen=True, kw_only=True):
 
 class Shapes(Struct, frozen=True, kw_only=True):
     name: str = ""  # fit for a case's id
+    digest: str = ""  # of its config.json, or of its GGUF's header
     dtype: str = "bfloat16"
     fp8_cache: bool = False
     max_len: int

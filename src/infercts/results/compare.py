@@ -4,7 +4,7 @@ from collections.abc import Callable, Hashable, Iterator
 from dataclasses import dataclass
 from enum import Enum
 
-from infercts.results.records import Case, Outcome, Result
+from infercts.results.records import Case, Outcome, Result, Verdict
 from infercts.results.speed import kernel_time
 
 _MARGIN_FACTOR, _MARGIN_STEP = 1.25, 0.05  # a share of the bound must grow by both
@@ -15,9 +15,11 @@ class Kind(Enum):
     """In the order shown: its heading, and whether it is a regression."""
 
     WORSE_VERDICT = "The verdict is worse", True
+    NEW_RESULT = "A new result that fails", True
     BROKE = "New failures: used to pass", True
     NEW_INPUT = "New failures: on a new input", True
     NEW_CASE = "New failures: did not run before", True
+    OTHER_KIND = "Failures that changed their kind", True
     STOPPED = "Stopped running", True
     SLOWER = "Slower", True
     MARGIN = "Error margins that grew", False
@@ -53,9 +55,21 @@ def compare(olds: list[Result], news: list[Result]) -> list[Comparison]:
     return [
         Comparison(old, new, _setting_changes(old, new), list(_changes(old, new)))
         if old and new
-        else Comparison(old, new, {}, [])
+        else Comparison(old, new, {}, list(_of_new_result(new)))
         for old, new in _pairs(olds, news)
     ]
+
+
+def _of_new_result(new: Result | None) -> Iterator[Change]:
+    if new and not new.is_green:
+        yield Change(Kind.NEW_RESULT, new.headline, _reasons(new))
+        failing = (case for case in new.cases if case.outcome.is_failure and not case.is_excused)
+        yield from (Change(Kind.NEW_CASE, case.id, case.rerun or "") for case in failing)
+
+
+def _reasons(result: Result) -> str:
+    of_claims = (reason for claim in result.claims for reason in claim.reasons)
+    return "; ".join(dict.fromkeys([*result.reasons, *of_claims]))
 
 
 def _card(result: Result) -> Hashable:
@@ -63,11 +77,12 @@ def _card(result: Result) -> Hashable:
 
 
 def _model(result: Result) -> Hashable:
-    return result.stack.device and result.stack.device.name
+    return result.stack.device and result.stack.device.model
 
 
 def _job(result: Result) -> Hashable:
-    return result.stack.backend, tuple(claim.target for claim in result.claims)
+    claims = result.shard.claims if result.shard else result.claims
+    return result.stack.backend, tuple(claim.target for claim in claims), str(result.shard)
 
 
 def _pairs(olds: list[Result], news: list[Result]) -> list[tuple[Result | None, Result | None]]:
@@ -101,6 +116,7 @@ def _setting(result: Result) -> dict[str, str]:
         "targets": ", ".join(claim.target for claim in result.claims),
         "suite": " ".join(filter(None, (result.suite.version, result.suite.commit))),
         "must-pass list": next((claim.list_version for claim in result.claims), None),
+        "conditions off": ", ".join(result.conditions_off) or None,
         "seed": result.stack.seed,
         "search seed": result.stack.search_seed,
     }
@@ -114,9 +130,10 @@ def _setting_changes(old: Result, new: Result) -> dict[str, tuple[str, str]]:
 
 
 def _changes(old: Result, new: Result) -> Iterator[Change]:
-    if new.verdict.rank < old.verdict.rank:
-        reasons = dict.fromkeys(reason for claim in new.claims for reason in claim.reasons)
-        yield Change(Kind.WORSE_VERDICT, new.verdict.value, "; ".join(reasons))
+    # Format 1 called a result with waived cases conformant.
+    was_waived = old.verdict is not Verdict.REHEARSAL and any(c.waived for c in old.claims)
+    if new.rank < min(old.rank, Verdict.WAIVED.rank if was_waived else old.rank):
+        yield Change(Kind.WORSE_VERDICT, new.headline, _reasons(new))
     befores, afters = ({case.id: case for case in result.cases} for result in (old, new))
     for case_id in sorted(befores | afters):
         before, after = befores.get(case_id), afters.get(case_id)
@@ -127,7 +144,9 @@ def _changes(old: Result, new: Result) -> Iterator[Change]:
                 yield Change(Kind.STOPPED, case_id, why or "not in the result")
             continue
         same = before is not None and _same_inputs(before, old, after, new)
-        if after.outcome.is_failure:
+        if before and (change := _changed_kind(before, after)):
+            yield change
+        elif after.outcome.is_failure:
             yield Change(_failure_kind(before, after, same), case_id, after.rerun or "")
         elif before and before.outcome.is_failure:
             yield Change(Kind.FIXED if same else Kind.UNSEEN, case_id)
@@ -147,6 +166,16 @@ def _same_inputs(before: Case, old: Result, after: Case, new: Result) -> bool:
         return old.stack.seed == new.stack.seed
     was, now = ((s.seed, s.search_seed, s.hypothesis) for s in (old.stack, new.stack))
     return was == now
+
+
+def _changed_kind(before: Case, after: Case) -> Change | None:
+    if not (before.outcome.is_failure and after.outcome.is_failure):
+        return None
+    was, now = ((case.failure or case.outcome).value for case in (before, after))
+    is_known = before.failure and after.failure  # format 1 says only failed or crashed
+    if (was != now) if is_known else (before.outcome is not after.outcome):
+        return Change(Kind.OTHER_KIND, after.id, f"{was} to {now}; {after.rerun or ''}".strip("; "))
+    return None
 
 
 def _failure_kind(before: Case | None, after: Case, same_inputs: bool) -> Kind:

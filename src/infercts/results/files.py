@@ -1,9 +1,7 @@
-"""Writes a result's folder."""
+"""The files of a result, each of which appears whole or not at all."""
 
 import hashlib
-import itertools
 import os
-import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -15,46 +13,21 @@ from infercts.results.records import Result
 from infercts.results.regressions import saved
 
 RESULT, JUNIT, REPORT, SUMS = "result.json", "junit.xml", "report.html", "SHA256SUMS"
-FAILURES = "failures"
+JOURNAL, FAILURES, HARNESS_ERROR = "journal.jsonl", "failures", "infercts-error.txt"
+# Those that could pass for a later run's come first.
+WRITTEN = RESULT, JUNIT, REPORT, SUMS, JOURNAL, FAILURES, HARNESS_ERROR
 CARD_PREFIX, SHELF_PREFIX = "card-", "earlier-"
 
 
-def written_in(folder: Path) -> list[Path]:
-    names = RESULT, JUNIT, REPORT, SUMS, FAILURES, f"{CARD_PREFIX}[0-9]*"
-    return [path for name in names for path in folder.glob(name)]
-
-
-def prepare_folder(folder: Path) -> Path | None:
-    """Make sure that a result can be written there. Returns where an earlier one has moved.
-
-    It moves at once, so that a run that is killed cannot leave it to be taken for its own.
-    """
-    try:
-        folder.mkdir(parents=True, exist_ok=True)
-        tempfile.TemporaryFile(dir=folder).close()
-        if not (earlier := written_in(folder)):
-            return None
-        shelves = (folder / f"{SHELF_PREFIX}{number}" for number in itertools.count(1))
-        shelf = next(shelf for shelf in shelves if not shelf.exists())
-        shelf.mkdir()
-        for path in earlier:
-            path.rename(shelf / path.name)
-    except OSError as problem:
-        raise InputError(f"cannot write results to {folder}: {problem.strerror}") from None
-    return shelf
-
-
-def put_back(shelf: Path) -> None:
-    for path in shelf.iterdir():
-        path.rename(shelf.parent / path.name)
-    shelf.rmdir()
+def as_json(result: Result) -> bytes:
+    return msgspec.json.format(msgspec.json.encode(result), indent=1) + b"\n"
 
 
 def _contents(result: Result) -> Iterator[tuple[str, bytes]]:
     from infercts.results.report import as_html  # Jinja would slow every command's start
 
-    yield RESULT, msgspec.json.format(msgspec.json.encode(result), indent=1) + b"\n"
-    yield JUNIT, as_junit(result) + b"\n"
+    yield RESULT, as_json(result)
+    yield JUNIT, as_junit(result)
     for case in result.cases:
         if case.example:
             name, text = saved(case, result.all_stacks[case.stack])
@@ -64,8 +37,6 @@ def _contents(result: Result) -> Iterator[tuple[str, bytes]]:
 
 def write_result(result: Result, folder: Path) -> list[Path]:
     """The digests go last, so a folder that has them is whole."""
-    if (folder / RESULT).exists():  # another run has finished there meanwhile
-        prepare_folder(folder)
     sums = {}
     for name, data in _contents(result):
         write_whole(folder / name, data)

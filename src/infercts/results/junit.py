@@ -7,7 +7,9 @@ import re
 from xml.etree import ElementTree
 from xml.etree.ElementTree import Element, SubElement
 
-from infercts.results.records import Case, Outcome, Result, Verdict
+from infercts.results.records import Case, Outcome, Result, Standing, Verdict
+from infercts.results.requirements import unmet_in_run
+from infercts.results.text import circumstances, counts
 
 _NOT_XML = re.compile("[^\t\n\r\x20-\ud7ff\ue000-\ufffd\U00010000-\U0010ffff]")
 
@@ -19,29 +21,47 @@ def as_junit(result: Result) -> bytes:
     stack = result.stack
     _add_properties(
         suite,
-        verdict=result.verdict.value,
+        verdict=result.headline,
         device=stack.device.name if stack.device else "cpu",
         torch=stack.torch,
         triton=stack.triton,
         backend=stack.backend,
         seed=stack.seed,
+        conditions_off=", ".join(result.conditions_off) or None,
+        circumstances="\n".join(circumstances(result)) or None,
     )
     for case in result.cases:
         if case.outcome is not Outcome.DESELECTED:
             _add_case(suite, case)
     for claim in result.claims:
-        element = SubElement(suite, "testcase", classname="verdict", name=claim.target, time="0")
-        why = f"{claim.verdict.value}: {'; '.join(claim.reasons)}"
-        if claim.verdict is Verdict.REHEARSAL:
-            _add_note(element, "skipped", why)
-        elif claim.verdict in (Verdict.INCOMPLETE, Verdict.NONCONFORMANT):
-            _add_note(element, "failure", why)
+        _add_verdict(suite, "verdict", claim.target, claim, result)
+        for name, standing in claim.subjects.items():
+            _add_verdict(suite, f"verdict.{claim.target}", name, standing, result)
+    if not result.claims:
+        element = SubElement(suite, "testcase", classname="verdict", name="run", time="0")
+        why = ": ".join(filter(None, (result.headline, "; ".join(result.reasons))))
+        _add_note(element, "skipped" if result.is_green else "failure", why)
+    for name, why in unmet_in_run(result).items():
+        element = SubElement(suite, "testcase", classname="required", name=name, time="0")
+        _add_note(element, "failure", why)
     for total, path in ("tests", "."), ("failures", "failure"), ("errors", "error"):
         suite.set(total, str(len(suite.findall(f"testcase/{path}"))))
     suite.set("skipped", str(len(suite.findall("testcase/skipped"))))
     ElementTree.indent(suites)
     xml: bytes = ElementTree.tostring(suites, encoding="utf-8", xml_declaration=True)
-    return xml
+    return xml + b"\n"
+
+
+def _add_verdict(suite: Element, group: str, name: str, standing: Standing, result: Result) -> None:
+    """It passes only on silicon with no waiver. A subject that a green run lacks is skipped."""
+    element = SubElement(suite, "testcase", classname=group, name=name, time="0")
+    _add_properties(element, verdict=standing.verdict.value, cases=counts(standing))
+    if standing.verdict not in (Verdict.CONFORMANT, Verdict.PARTIAL):
+        off = [f"serving conditions were turned off: {', '.join(result.conditions_off)}"]
+        reasons = dict.fromkeys(standing.reasons + off * bool(result.conditions_off))
+        is_red = not standing.verdict.is_green and not result.is_green
+        why = f"{standing.verdict.value}: {'; '.join(reasons)}"
+        _add_note(element, "failure" if is_red else "skipped", why)
 
 
 def _add_case(suite: Element, case: Case) -> None:
@@ -49,11 +69,14 @@ def _add_case(suite: Element, case: Case) -> None:
     module = path.removesuffix(".py").replace("/", ".")
     element = SubElement(suite, "testcase", classname=module, name=name, time=str(case.seconds))
     if case.evidence:
-        _add_properties(element, evidence=case.evidence.value, bound_used=case.bound_used)
+        facts = {"bound_used": case.bound_used, "host_only": case.host_only or None}
+        _add_properties(element, evidence=case.evidence.value, **facts)
     if case.outcome is not Outcome.PASSED:
         tag = {Outcome.FAILED: "failure", Outcome.CRASHED: "error"}.get(case.outcome, "skipped")
         note = ": ".join(filter(None, (case.outcome.value, case.reason)))
         _add_note(element, *(("skipped", f"waived: {note}") if case.is_excused else (tag, note)))
+    if case.output:
+        SubElement(element, "system-out").text = _printable(case.output)
 
 
 def _add_note(parent: Element, tag: str, text: str) -> None:

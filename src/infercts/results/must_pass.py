@@ -1,14 +1,15 @@
 """The pinned must-pass lists, against which a removed or renamed case shows."""
 
 import hashlib
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable, Mapping
 from pathlib import Path
 
 import msgspec
 import yaml
 
 from infercts.errors import InputError
-from infercts.results.records import Case, Outcome
+from infercts.results.records import Case, Claim, Outcome
+from infercts.targets import Target
 from infercts.yaml_files import read_yaml
 
 PIN = "suite/must-pass.yaml"
@@ -31,6 +32,19 @@ class MustPass(msgspec.Struct, kw_only=True):
                 case = cases.setdefault(case_id, Case(id=case_id, outcome=Outcome.MISSING))
                 if target not in case.targets:
                     case.targets = [*case.targets, target]
+
+    def claim(self, name: str, targets: Mapping[str, Target], archs: Collection[str]) -> Claim:
+        """Not yet judged. `archs` are those of the cards that are here."""
+        target = targets.get(name)
+        return Claim(
+            target=name,
+            arch=target.arch if target else None,
+            list_version=self.version,
+            list_digest=self.digest(name),
+            only_on_silicon=[*target.only_on_silicon]
+            if target and target.arch not in archs
+            else [],
+        )
 
     def digest(self, target: str) -> str:
         return hashlib.sha256("\n".join(sorted(self.of(target))).encode()).hexdigest()

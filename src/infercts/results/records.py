@@ -4,12 +4,18 @@ from datetime import date, datetime
 from enum import Enum
 from typing import Annotated, Any, Literal
 
-from msgspec import Meta, Struct, json
+from msgspec import Meta, Struct, field, json
 
 from infercts.protocol import Scope
 from infercts.results.builds import Build
+from infercts.targets import card_model
 
-FORMAT = 1
+FORMAT = 2
+# The subjects that are no family of operations.
+OTHER_SUBJECTS = {
+    "memory": "llama.cpp's memory use",
+    "platform": "what kernels take for granted about a card",
+}
 NOT_TESTED = ("GEMM", "MoE", "interconnect")
 
 Text = Annotated[str, Meta(min_length=1)]
@@ -38,6 +44,11 @@ class Outcome(str, Enum):
     def is_failure(self) -> bool:
         return self in (Outcome.FAILED, Outcome.CRASHED)
 
+    @property
+    def is_finished(self) -> bool:
+        """Whether a run got to the case."""
+        return self not in (Outcome.DESELECTED, Outcome.NOT_RUN, Outcome.MISSING)
+
 
 class FailureKind(str, Enum):
     """How a case went wrong. A waiver's `outcomes` name these."""
@@ -54,12 +65,17 @@ class Verdict(str, Enum):
     NONCONFORMANT = "nonconformant"
     INCOMPLETE = "incomplete"
     REHEARSAL = "rehearsal"
+    WAIVED = "waived"
     PARTIAL = "partial"
     CONFORMANT = "conformant"
 
     @property
     def rank(self) -> int:
         return list(Verdict).index(self)
+
+    @property
+    def is_green(self) -> bool:
+        return self not in (Verdict.NONCONFORMANT, Verdict.INCOMPLETE)
 
 
 class Suite(Struct, kw_only=True):
@@ -77,6 +93,10 @@ class Device(Struct, kw_only=True):
     runtime: str
     id: str | None = None  # the card's UUID
     pci: str | None = None
+
+    @property
+    def model(self) -> str:
+        return card_model(self.name, self.arch, self.compute_units, self.memory_bytes)
 
 
 class Stack(Struct, kw_only=True):
@@ -120,7 +140,11 @@ class Case(Struct, kw_only=True, omit_defaults=True):
     id: str
     outcome: Outcome
     targets: list[str] = []  # the claimed targets whose must-pass list holds it
+    subject: str | None = None
+    host_only: bool = False  # it touches neither card nor backend
+    model: str | None = None  # the --model whose shapes it has
     operation: str | None = None  # None for a case that calls no backend
+    failure: FailureKind | None = None
     evidence: Evidence | None = None
     arch: str | None = None  # of the GPU that it ran on
     stack: int = 0  # its place in `Result.all_stacks`
@@ -129,6 +153,7 @@ class Case(Struct, kw_only=True, omit_defaults=True):
     builds: list[Build] = []
     seconds: float = 0.0
     reason: str | None = None
+    output: str | None = None  # what a failing case printed
     rerun: str | None = None
     example: Example | None = None
     waived: list[str] = []  # the targets for which a waiver excuses it
@@ -136,6 +161,10 @@ class Case(Struct, kw_only=True, omit_defaults=True):
     @property
     def is_excused(self) -> bool:
         return bool(self.waived) and set(self.waived) >= set(self.targets)
+
+    @property
+    def reached_backend(self) -> bool:
+        return bool(self.operation) and (self.outcome is Outcome.PASSED or self.outcome.is_failure)
 
 
 StackKey = Literal[
@@ -147,6 +176,9 @@ class Waiver(Struct, kw_only=True, forbid_unknown_fields=True):
     cases: Text | Annotated[list[Text], Meta(min_length=1)]
     target: Text | Annotated[list[Text], Meta(min_length=1)] | None = None  # None for any
     stack: dict[StackKey, Text] = {}
+    outcomes: Annotated[list[FailureKind], Meta(min_length=1)] = field(
+        default_factory=lambda: [FailureKind.WRONG_RESULT]
+    )
     reason: Text
     link: Text
     expires: date  # its last day
@@ -156,6 +188,7 @@ class WaiverStatus(str, Enum):
     APPLIED = "applied"
     EXPIRED = "expired"
     UNNEEDED = "no longer needed"
+    OTHER_FAILURE = "its cases fail in a way that its outcomes do not list"
     UNTRIED = "its cases did not run"
     UNMATCHED = "matches no case"
     ELSEWHERE = "for another target or stack"
@@ -168,26 +201,82 @@ class WaiverUse(Struct, kw_only=True):
     idle: list[str] = []  # its patterns that excuse nothing
 
 
-class Claim(Struct, kw_only=True):
-    target: str
-    arch: str | None  # None for a GPU that has no target
+class Standing(Struct, kw_only=True):
+    """How a must-pass list fared, or one subject's part of it."""
+
     verdict: Verdict = Verdict.INCOMPLETE
     reasons: list[str] = []
     must_pass: int = 0
     passed: int = 0
     waived: int = 0
+    on_card: int = 0  # of those that passed
+    host_only: int = 0  # of those that must pass
+    host_only_passed: int = 0
+
+
+class Claim(Standing, kw_only=True):
+    target: str
+    arch: str | None  # None for a GPU that has no target
+    subjects: dict[str, Standing] = {}
     list_version: int | None = None  # of the pinned must-pass list
     list_digest: str | None = None
     only_on_silicon: list[str] = []  # what a rehearsal leaves unshown
 
 
+class Model(Struct, kw_only=True):
+    name: str
+    digest: str  # of its config.json, or of its GGUF's header
+    shapes: dict[str, Any]
+
+
+class Selection(Struct, kw_only=True, omit_defaults=True):
+    """Which cases were asked for."""
+
+    targets: list[str] = []
+    markers: str = ""  # -m
+    keywords: str = ""  # -k
+    paths: list[str] = []
+    cases: list[str] = []  # --case
+    subjects: list[str] = []  # those that -m names
+
+
+class Part(Struct, kw_only=True):
+    """One of the results that a qualification is spread over."""
+
+    number: Annotated[int, Meta(ge=0)]
+    count: Annotated[int, Meta(ge=1, le=1000)]
+
+    def __str__(self) -> str:
+        return f"{self.number}/{self.count}"
+
+
+class Shard(Part, kw_only=True):
+    split_digest: str = ""  # the same in all shards of one run
+    claims: list[Claim] = []  # those that get a verdict once the shards are merged
+
+
+class Resumption(Struct, kw_only=True):
+    started: datetime
+    finished_before: int  # cases
+
+
 class Result(Struct, kw_only=True):
     format: int = FORMAT
-    verdict: Verdict
+    verdict: Verdict | None  # None for a run that passed, and claims no verdict
+    reasons: list[str] = []  # why a run with no claims did not pass
     claims: list[Claim]
     suite: Suite
     started: datetime
     seconds: float
+    command: str = "qualify"  # or check, bench, compile or pytest
+    selection: Selection = field(default_factory=Selection)
+    options: list[str] = []  # all that pytest was given
+    required: list[str] = []  # by --require
+    models: list[Model] = []
+    card: Part | None = None  # under --each-device
+    shard: Shard | None = None
+    merged_shards: int = 0
+    resumed: list[Resumption] = []
     stack: Stack
     other_stacks: list[Stack] = []  # of workers on other cards or hosts
     scopes: dict[str, Scope]  # one for each operation that the backend has
@@ -195,6 +284,7 @@ class Result(Struct, kw_only=True):
     conditions_off: list[str]
     whole_suite: bool  # False where the must-pass lists may be missing cases
     problems: list[str]  # whatever cut the run short
+    notices: list[str] = []  # what was odd, and changes no verdict
     not_tested: list[str] = []
     waivers: list[WaiverUse] = []
     cases: list[Case]
@@ -202,3 +292,16 @@ class Result(Struct, kw_only=True):
     @property
     def all_stacks(self) -> list[Stack]:
         return [self.stack, *self.other_stacks]
+
+    @property
+    def is_green(self) -> bool:
+        return self.verdict is None or self.verdict.is_green
+
+    @property
+    def rank(self) -> int:
+        """A pass that claims no verdict qualifies no card, like a rehearsal."""
+        return (self.verdict or Verdict.REHEARSAL).rank
+
+    @property
+    def headline(self) -> str:
+        return self.verdict.value if self.verdict else "no verdict"

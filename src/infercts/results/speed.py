@@ -1,4 +1,4 @@
-"""Times from earlier results, which `perf` cases are held to."""
+"""Times from earlier results, which `perf` cases are compared with."""
 
 from pathlib import Path
 
@@ -7,7 +7,7 @@ from infercts.results.reading import find_results, read_result
 from infercts.results.records import Outcome
 
 SHIPPED = "measurements"
-# By card's name, and then by case: its figures.
+# By model of card, and then by case: its figures.
 Records = dict[str, dict[str, dict[str, float]]]
 
 
@@ -20,7 +20,7 @@ def read_records(root: Path, baseline: Path | None, backend: str) -> Records:
             stack = result.all_stacks[case.stack]
             is_timed = case.outcome is Outcome.PASSED and case.figures.get("microseconds", 0) > 0
             if is_timed and stack.device and stack.backend == backend:
-                records.setdefault(stack.device.name, {})[case.id] = case.figures
+                records.setdefault(stack.device.model, {})[case.id] = case.figures
     if baseline and not records:
         raise InputError(
             f"{baseline}: it holds no time of the backend {backend}; `infercts bench --out` "

@@ -4,9 +4,10 @@ from typing import Any
 
 import msgspec
 
-from infercts.results.records import FORMAT, Case, Outcome, Result
+from infercts.results.records import Case, Outcome, Result
 from infercts.results.text import printable
 
+FORMAT = 1
 _CEILINGS = "launch_microseconds", "read_terabytes_a_second", "bf16_teraflops"
 
 

@@ -9,9 +9,9 @@ from msgspec.structs import replace
 
 from infercts.errors import InputError, unknown
 from infercts.results.records import Outcome, Result, Stack, Waiver, WaiverStatus, WaiverUse
-from infercts.yaml_files import read_yaml
+from infercts.yaml_files import Fields, read_yaml
 
-_WAIVABLE = Outcome.FAILED, Outcome.CRASHED, Outcome.UNSUPPORTED
+FORMAT = 2  # format 1 had no `outcomes`, and gets their default
 
 
 class _File(msgspec.Struct, forbid_unknown_fields=True):
@@ -21,7 +21,7 @@ class _File(msgspec.Struct, forbid_unknown_fields=True):
 
 def read_waivers(path: Path, targets: Collection[str]) -> list[Waiver]:
     try:
-        waivers = read_yaml(path, _File).waivers or []
+        waivers = read_yaml(path, _File, newest_format=FORMAT, prepare=_with_lists).waivers or []
     except InputError as problem:
         raise InputError(
             str(problem).replace("RFC3339 encoded date", "date, not YYYY-MM-DD")
@@ -32,6 +32,14 @@ def read_waivers(path: Path, targets: Collection[str]) -> list[Waiver]:
                 place = f"`$.waivers[{index}].target`"
                 raise InputError(f"{path}: {unknown('target', name, targets)} - at {place}")
     return waivers
+
+
+def _with_lists(fields: Fields) -> Fields:
+    """`outcomes: crash` will do for `outcomes: [crash]`."""
+    for waiver in fields["waivers"] if isinstance(fields.get("waivers"), list) else ():
+        if isinstance(waiver, dict) and isinstance(waiver.get("outcomes"), str):
+            waiver["outcomes"] = [waiver["outcomes"]]
+    return fields
 
 
 def listed(one_or_more: str | list[str] | None) -> list[str]:
@@ -68,16 +76,17 @@ def _apply(
     stacks = {index for index, stack in enumerate(result.all_stacks) if _fits(waiver, stack)}
     if not own or not stacks:
         return WaiverUse(waiver=waiver, status=WaiverStatus.ELSEWHERE)
-    if waiver.expires < result.started.date():
+    if waiver.expires < (result.resumed[-1].started if result.resumed else result.started).date():
         return WaiverUse(waiver=waiver, status=WaiverStatus.EXPIRED)
 
-    outcomes, failing, idle = set(), set(), []
+    outcomes, failing, idle, fails_otherwise = set(), set(), [], False
     candidates = [case for case in result.cases if case.stack in stacks]
     for pattern in listed(waiver.cases):
         matches = _matcher(pattern)
         named = [case for case in candidates if matches(case.id)]
         outcomes |= {case.outcome for case in named}
-        found = [case.id for case in named if case.outcome in _WAIVABLE]
+        found = [case.id for case in named if case.failure in waiver.outcomes]
+        fails_otherwise |= any(case.failure for case in named)
         failing.update(found)
         idle += [] if found else [pattern]
     for case_id in failing:
@@ -86,6 +95,8 @@ def _apply(
         return WaiverUse(
             waiver=waiver, status=WaiverStatus.APPLIED, excused=len(failing), idle=idle
         )
+    if fails_otherwise:
+        return WaiverUse(waiver=waiver, status=WaiverStatus.OTHER_FAILURE)
     # A run of part of the suite cannot know that no case has the name.
     if not outcomes and result.whole_suite:
         return WaiverUse(waiver=waiver, status=WaiverStatus.UNMATCHED)

@@ -36,6 +36,11 @@ class Target(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=Tr
         return self.arch.startswith("gfx")
 
 
+def card_model(name: str, arch: str, compute_units: int, memory_bytes: int) -> str:
+    """The name alone will not do: it may be generic, and a partition has its card's."""
+    return f"{name} ({arch}, {compute_units} units, {memory_bytes / 2**30:.0f} GiB)"
+
+
 def read_target(path: Path) -> Target:
     def named_after_file(fields: Fields) -> Fields:
         if not re.fullmatch(r"[a-z][a-z0-9_]*", path.stem):

@@ -8,11 +8,12 @@ from typing import Any, Literal
 
 import msgspec
 
-from infercts.targets import FOLDER_VARIABLE, PORTABLE, Target, all_targets, as_yaml
+from infercts.targets import FOLDER_VARIABLE, PORTABLE, Target, all_targets, as_yaml, card_model
 
 _DRIVER_NODES = {"/dev/nvidiactl": "NVIDIA", "/dev/kfd": "AMD"}
 _CUDA, _HIP = "CUDA_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES"
 VISIBILITY_VARIABLES = "ROCR_VISIBLE_DEVICES", _HIP, _CUDA
+_LEAST_AMD_SHARED_BYTES = 65536
 _REPORTED = "description", "warp_size", "shared_memory_bytes", "compute_units"
 
 
@@ -22,6 +23,12 @@ class Card(msgspec.Struct, frozen=True):
     memory_bytes: int
     id: str | None = None
     pci: str | None = None
+    is_integrated: bool = False  # it shares one pool of memory with the host
+
+    @property
+    def model(self) -> str:
+        own = self.target
+        return card_model(own.description, own.arch, own.compute_units, self.memory_bytes)
 
 
 def detect_card() -> Card | None:
@@ -32,11 +39,21 @@ def detect_card() -> Card | None:
     return describe_card(torch.cuda.get_device_properties(0), rocm=bool(torch.version.hip))
 
 
-def bindings() -> list[dict[str, str]]:
-    """For each visible card, the variables with which a new process sees that card alone."""
+def count_cards() -> tuple[list[dict[str, str]], str | None]:
+    """For each visible card, the variables with which a new process sees that card alone.
+
+    And a warning, if the management library counts other cards than the runtime does.
+    """
     import torch
 
-    return bindings_of(torch.cuda.device_count(), os.environ, rocm=bool(torch.version.hip))
+    if not torch.cuda.is_available():
+        return [], None
+    rocm, managed = bool(torch.version.hip), torch.cuda.device_count()
+    # Until the runtime has started, torch counts with amdsmi or NVML.
+    torch.cuda.init()  # type: ignore[no-untyped-call]
+    count = torch.cuda.device_count()
+    doubt = f"the runtime sees {count} cards, and {'amdsmi' if rocm else 'NVML'} counts {managed}"
+    return bindings_of(count, os.environ, rocm=rocm), None if managed == count else doubt
 
 
 def bindings_of(count: int, environment: Mapping[str, str], *, rocm: bool) -> list[dict[str, str]]:
@@ -55,7 +72,7 @@ def describe_card(properties: Any, *, rocm: bool) -> Card:
     # ROCm first: its cards report a CUDA capability too, and RDNA4's is 12.0.
     if rocm:
         arch = properties.gcnArchName.partition(":")[0]
-        shared = properties.shared_memory_per_block
+        shared = getattr(properties, "shared_memory_per_block", None) or _shared_memory_of(arch)
         if arch.startswith("gfx94"):
             fp8 = "e4m3fnuz"
         elif arch.startswith(("gfx95", "gfx12")):
@@ -69,7 +86,7 @@ def describe_card(properties: Any, *, rocm: bool) -> Card:
     known = next((target for target in all_targets().values() if target.arch == arch), None)
     target = Target(
         name=PORTABLE,
-        description=properties.name,
+        description=properties.name.strip() or f"Unnamed {arch}",
         arch=arch,
         warp_size=properties.warp_size,
         shared_memory_bytes=shared,
@@ -83,7 +100,19 @@ def describe_card(properties: Any, *, rocm: bool) -> Card:
     if hasattr(properties, "pci_bus_id"):
         pci = f"{properties.pci_domain_id:04x}:{properties.pci_bus_id:02x}"
         pci += f":{properties.pci_device_id:02x}"
-    return Card(target, properties.total_memory, None if uuid is None else str(uuid), pci)
+    is_integrated = bool(getattr(properties, "is_integrated", False))
+    return Card(target, properties.total_memory, uuid and str(uuid), pci, is_integrated)
+
+
+def _shared_memory_of(arch: str) -> int:
+    """ROCm's torch reports it only from 2.10. Triton knows it, and so may the target's file."""
+    try:
+        from triton.runtime import driver
+
+        return int(driver.active.utils.get_device_properties(0)["max_shared_mem"])
+    except Exception:  # it is absent, or cannot build its helper
+        known = (it.shared_memory_bytes for it in all_targets().values() if it.arch == arch)
+        return next(known, _LEAST_AMD_SHARED_BYTES)
 
 
 def how_to_add(card: Card) -> str:

@@ -69,3 +69,7 @@ class CrashesOverSsh(Harmful):
     def harm(self, requests):
         if requests == 8 and os.environ.get("SSH_CONNECTION"):
             os.abort()
+
+
+class OnlyMetadata:
+    sconv_seq_metadata = Right().sconv_seq_metadata

@@ -7,7 +7,6 @@ import msgspec
 import pytest
 
 from infercts import Limit, Scope, protocol
-from infercts.harness.cases.stage import Stage
 from infercts.models import read_model
 from infercts.provenance import KIT
 from infercts.results.must_pass import read_pin
@@ -100,16 +99,6 @@ def test_classes_of_all_axes_combine(rig_with, operation):
         assert msgspec.convert(msgspec.to_builtins(case), type(case)) == case
         check(rig, operation, case)
     assert operation.name in rig.backend.called
-
-
-@each_operation
-def test_memory_is_known_before_it_is_allocated(rig_with, operation):
-    rig = rig_with("torch")
-    context, conditions = context_of(rig, operation.name), operation.typical.conditions
-    steps = operation.steps_of(operation.typical.settled(context), rig.seed, context)
-    list(steps(stage := Stage(conditions, rig.device, rig.seed)))
-    storages = [buffer.tensor.untyped_storage().nbytes() for buffer in stage.buffers.values()]
-    assert 0 < sum(storages) <= stage.nbytes == rig.bytes_needed(steps, conditions)
 
 
 def test_drawn_cases_keep_to_a_limit_and_another_skips(rig_with):

@@ -17,6 +17,7 @@ from infercts.models.shapes import Attention as Layer
 from infercts.models.shapes import Convolution as Stream
 from infercts.models.shapes import Indexer, Shapes
 from infercts.results import speed_table
+from infercts.results.records import Selection
 from infercts.results.speed import read_records
 from infercts.targets import target_named
 from infercts.targets.detect import Card
@@ -146,13 +147,9 @@ def test_baseline_serves_its_own_backend_and_card(tmp_path):
 @pytest.mark.parametrize(("named", "is_held"), [((), True), (("sm90",), True), (("cdna4",), False)])
 def test_record_does_not_bind_a_rehearsal_on_its_card(pytestconfig, named, is_held):
     machine, record = Machine(Card(target_named("sm90"), 2**36)), {"microseconds": 40}
-    run = dataclasses.replace(
-        pytestconfig.stash[RUN],
-        machine=machine,
-        named=named,
-        speed_records={machine.card_name: {"case": record}},
-        timed_cases={"case"},
-    )
+    run, records = pytestconfig.stash[RUN], {machine.card_name: {"case": record}}
+    files = msgspec.structs.replace(run.files, speed_records=records, timed_cases={"case"})
+    run = dataclasses.replace(run, machine=machine, selection=Selection(targets=named), files=files)
     assert run.is_held_to_record("case") == is_held
     assert run.speed_record("case") == (record if is_held else None)
 

@@ -8,6 +8,7 @@ from infercts.results.records import (
     Claim,
     Device,
     Evidence,
+    FailureKind,
     Outcome,
     Result,
     Stack,
@@ -19,10 +20,16 @@ from infercts.results.records import (
 from infercts.results.verdict import judged
 
 TODAY = date(2030, 6, 15)
+_FAILURES = {
+    "failed": FailureKind.WRONG_RESULT,
+    "crashed": FailureKind.CRASH,
+    "unsupported": FailureKind.UNSUPPORTED,
+}
 
 
 def case(outcome="passed", id="a", **fields):
     ran = {"operation": "sconv", "evidence": Evidence.SILICON, "arch": "sm_90", "targets": ["sm90"]}
+    ran |= {"subject": "sconv", "failure": _FAILURES.get(outcome)}
     return Case(id=id, outcome=Outcome(outcome), **ran | fields)
 
 

@@ -4,7 +4,7 @@ import pytest
 
 from infercts.results.compare import Kind, compare
 from infercts.results.files import write_result
-from infercts.results.records import Example
+from infercts.results.records import Example, FailureKind
 from suite.naming import named
 from suite.selftest.results.made_up import case, result, stack, waiver
 
@@ -31,6 +31,13 @@ def timed(microseconds, noise=1):
         "new-seed": (case(), case("failed"), {"stack": stack(seed=1)}, Kind.NEW_INPUT),
         "new-case": (case(id="b", outcome="skipped"), case("failed"), {}, Kind.NEW_CASE),
         "waived": (case(), case("failed"), {"waivers": [waiver()]}, Kind.WAIVED),
+        "crashes-now": (case("failed"), case("crashed"), {}, Kind.OTHER_KIND),
+        "raises-now": (
+            case("failed"),
+            case("failed", failure=FailureKind.ERROR),
+            {},
+            Kind.OTHER_KIND,
+        ),
         "fixed": (case("failed"), case(), {}, Kind.FIXED),
         "not-drawn-again": (FOUND, SEARCHED, NEXT_NIGHT, Kind.UNSEEN),
         "skipped": (case(), case("skipped"), {}, Kind.STOPPED),
@@ -55,13 +62,22 @@ def test_kind_of_change(change):
     before, after, fields, kind = change
     (found,) = compare([result(before, ALWAYS_FAILS)], [result(after, ALWAYS_FAILS, **fields)])
     assert [c.kind for c in found.changes] == [*filter(None, [kind]), Kind.STILL_FAILING]
-    bad = Kind.BROKE, Kind.NEW_INPUT, Kind.NEW_CASE, Kind.STOPPED, Kind.SLOWER
+    bad = Kind.BROKE, Kind.NEW_INPUT, Kind.NEW_CASE, Kind.STOPPED, Kind.SLOWER, Kind.OTHER_KIND
     assert found.is_regression == (kind in bad)
 
 
 def test_worse_verdict_alone_is_a_regression():
     (found,) = compare([result(case())], [result(case(), problems=["it was interrupted"])])
     assert found.is_regression
+
+
+def test_new_result_is_a_regression_only_if_it_fails():
+    def on(card, outcome="passed"):
+        return result(case(outcome), stack=stack(card=card))
+
+    for outcome, is_regression in ("passed", False), ("failed", True), ("not-run", True):
+        found = compare([on("1")], [on("1"), on("2", outcome)])
+        assert [comparison.is_regression for comparison in found] == [False, is_regression]
 
 
 def test_results_pair_by_card_and_then_by_model():

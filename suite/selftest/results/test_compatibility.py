@@ -41,11 +41,18 @@ def test_result_loses_no_field_and_keeps_its_verdict():
 def test_result_is_reported_and_compared(command, tmp_path, path):
     shutil.copy(path / "result.json", tmp_path)
     assert command("report", ".")[0] == 0
-    assert f"<h1>{read_result(path / 'result.json').verdict.value}" in (
+    assert f"<h1>{read_result(path / 'result.json').headline}" in (
         tmp_path / "report.html"
     ).read_text("utf-8")
     status, said = command("compare", path / "result.json", ".")
     assert (status, said.splitlines()[-1]) == (0, "No regression.")
+
+
+def test_stored_verdict_stands_where_todays_rules_would_give_another(tmp_path):
+    fields = json.loads((KEPT / "result.json").read_text())
+    fields["verdict"] = fields["claims"][0]["verdict"] = "conformant"
+    (tmp_path / "result.json").write_text(json.dumps(fields))
+    assert read_result(tmp_path / "result.json").verdict == "conformant"
 
 
 def test_waivers():

@@ -84,6 +84,15 @@ def test_verdict_and_stack_come_first_and_plots_need_figures():
     assert "GEMM; MoE; interconnect" in plain
 
 
+def test_top_of_the_page_has_each_subject_and_is_true_of_waived_failures():
+    cases = case(), case("failed", "b")
+    for own in stack(), stack(None):
+        top = as_html(result(*cases, stack=own, waivers=[waiver("b")])).partition("</header>")[0]
+        assert "<th>sconv</th>" in top
+        assert "1 of 2 cases passed (1 on the card), 1 waived" in top
+        assert "All that ran passed" not in top
+
+
 def test_plots_show_the_figures():
     cases = [case(bound_used=share) for share in (0.0, 0.52, 0.54, 1.0)]
     cases += [case(figures=FIGURES), case(figures=dict.fromkeys(FIGURES, 0))]

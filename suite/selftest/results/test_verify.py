@@ -1,7 +1,7 @@
 """`infercts verify` sees each way to better a result, and readers name what is wrong in one."""
 
-import json
 import shutil
+import zipfile
 from pathlib import Path
 
 import pytest
@@ -10,10 +10,10 @@ from msgspec.structs import replace
 from infercts.backends import load_backend
 from infercts.provenance import KIT, backend_digest, part_digests, suite_identity
 from infercts.results import verify
-from infercts.results.files import prepare_folder, write_result
+from infercts.results.files import as_json, write_result
 from infercts.results.must_pass import MustPass, read_pin, repinned
-from infercts.results.privacy import anonymous, switch_value
-from infercts.results.records import Claim, Verdict
+from infercts.results.records import Claim, Part, Verdict
+from infercts.results.summary import closing
 from infercts.results.verdict import judged
 from suite.naming import named
 from suite.selftest.results.made_up import case, result
@@ -76,6 +76,7 @@ def with_parts(result, parts):
             lambda r: replace(r, cases=[replace(r.cases[0], waived=["sm90"]), *r.cases[1:]]),
             "do not follow",
         ),
+        "older-format": (lambda r: replace(r, format=1, verdict=Verdict.CONFORMANT), "format 1"),
         "other-card": (lambda r: with_claim(r, target="sm120"), "but sm120 is sm_120"),
         "other-list": (lambda r: with_claim(r, list_digest="0"), "as pinned here"),
         "wider-bounds": (lambda r: with_parts(r, {"reference/attention.py": "0"}), "reference/att"),
@@ -135,30 +136,70 @@ def test_pin_is_up_to_date(shell):
     assert finished.returncode == 0, finished.stdout.rpartition("Exit: ")[2]
 
 
-def test_result_names_no_user_and_no_token():
-    paths = f'File "{Path.home()}/k.py"\n/home/alice/k.py --backend=/Users/bob/k.py /opt/home/k.py'
-    (cleaned,) = anonymous(result(case("failed", reason=paths))).cases
-    assert cleaned.reason == 'File "~/k.py"\n~/k.py --backend=~/k.py /opt/home/k.py'
-    names = "HF_TOKEN", "MY_API_KEY", "MAX_NUM_TOKENS"
-    assert [switch_value(name, "7") for name in names] == ["(set)", "(set)", "7"]
+def test_hand_in_is_verified_and_reported_as_an_archive(honest, command, tmp_path):
+    write_result(honest, tmp_path / "r")
+    for kind in "gztar", "zip":
+        archive = Path(shutil.make_archive(tmp_path / "sent", kind, tmp_path, "r"))
+        status, said = command("verify", archive.name)
+        assert (status, said.splitlines()[-1]) == (0, "Intact. Verdict: nonconformant")
+        assert said.startswith(f"{archive.name}/r/result.json: ")
+        assert command("report", archive.name) == (0, "Wrote sent.report.html\n")
+        archive.write_bytes(archive.read_bytes()[:2000])
+        status, said = command("verify", archive.name)
+        assert (status, f"{archive.name}: this archive cannot be read" in said) == (2, True)
 
 
-def test_no_earlier_result_is_overwritten(tmp_path):
-    write_result(result(case("failed")), tmp_path)
-    write_result(result(case()), tmp_path)
-    assert prepare_folder(tmp_path) == tmp_path / "earlier-2"
-    kept = [json.loads(path.read_text()) for path in sorted(tmp_path.rglob("result.json"))]
-    assert [result["verdict"] for result in kept] == ["nonconformant", "conformant"]
-    assert sorted(path.name for path in tmp_path.iterdir()) == ["earlier-1", "earlier-2"]
+def test_archive_writes_nothing_outside_its_folder(command, tmp_path):
+    with zipfile.ZipFile(tmp_path / "sent.zip", "w") as archive:
+        archive.writestr("../../result.json", "")
+    assert command("verify", "sent.zip") == (
+        2,
+        "ERROR: sent.zip: this archive cannot be read: ../../result.json lies outside it\n",
+    )
+
+
+def test_require_on_verify(honest, command, tmp_path):
+    write_result(honest, tmp_path / "r")
+    assert command("verify", "r", "--require", "nonconformant")[0] == 0
+    status, said = command("verify", "r", "--require", "partial")
+    assert (status, "not met: partial: the verdict is nonconformant" in said) == (10, True)
+    assert command("verify", "r", "--require", "atention")[0] == 2
+
+
+@pytest.mark.parametrize("is_gone", [False, True], ids=["empty", "gone"])
+def test_card_without_a_result_is_named(honest, command, tmp_path, is_gone):
+    write_result(
+        replace(honest, card=Part(number=0, count=2) if is_gone else None), tmp_path / "r/card-0"
+    )
+    if not is_gone:
+        (tmp_path / "r" / "card-1").mkdir()
+    status, said = command("verify", "r")
+    assert (status, said.splitlines()[-1]) == (1, "NOT INTACT: r/card-1 has no result.")
+    assert command("verify", "r/card-0")[0] == 0
+
+
+def test_report_of_another_file_leaves_the_folders_result_alone(honest, command, tmp_path):
+    before = {path: path.read_bytes() for path in write_result(honest, tmp_path / "r")}
+    (tmp_path / "r" / "other.json").write_bytes(as_json(result(case())))
+    assert command("report", "r/other.json") == (0, "Wrote r/other.report.html\n")
+    assert before == {path: path.read_bytes() for path in before}
+    assert command("verify", "r")[0] == 0
+
+
+def test_condition_that_was_off_is_said_everywhere(honest, command, tmp_path):
+    weakened = judged(replace(honest, conditions_off=["poison"]))
+    _, junit, page = (path.read_text() for path in write_result(weakened, tmp_path / "r"))
+    for text in junit, page, command("verify", "r")[1], "\n".join(closing(weakened)):
+        assert "Serving conditions turned off: poison" in text
 
 
 @pytest.mark.parametrize(
     ("old", "new", "cause"),
     [
-        ('"format": 1', '"format": 2', "`format` is 2, and this release reads 1"),
-        ('"format": 1,', "", "it has no `format`"),
+        ('"format": 2', '"format": 3', "`format` is 3, and this release reads 1 to 2"),
+        ('"format": 2,', "", "it has no `format`"),
         ('"seconds": 0', '"seconds": NaN', "at `$.seconds`"),
-        ('"claims"', "claims", "line 4 column 2"),
+        ('"claims"', "claims", "line 5 column 2"),
         ('"outcome": "failed"', '"outcome": "fine"', "'fine' - at `$.cases[1].outcome`"),
         ('"id": "b"', '"id": "a"', "'a' is listed twice - at `$.cases[0]`"),
         ('"id": "b"', '"id": "b", "stack": 1', "no such stack - at `$.cases[1].stack`"),

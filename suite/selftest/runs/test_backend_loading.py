@@ -58,9 +58,14 @@ def test_scope_may_be_a_plain_dict(load_source):
         ("sconv = print; supports = {'sconv': {'sizes': {'taps': {}}}}", "limits nothing"),
         ("sconv = print; supports = {'sconv': {'sizes': {'taps': {'most': 0}}}}", ">= 1"),
         ("sconv = print; supports = {'sconv': {'roundings': ['any']}}", "no rounding of sconv"),
+        ("sconv = paged_attn = print", "`paged_attn` looks like `paged_attention`"),
+        ("sconv = top_k = print", "`top_k` looks like `topk`"),
+        ("sconv = pagedAttention = print", "looks like `paged_attention`"),
+        ("paged_attention = plan_attn = print", "looks like `plan_attention`"),
+        ("import os as topk; sconv = print", "`topk` is a module, not a function"),
         ("sconv = print; switches = 'FAST'", "bad `switches`"),
     ],
-    ids=range(17),
+    ids=lambda text: text[-24:],
 )
 def test_bad_backend_names_the_cause(load_source, source, cause):
     with pytest.raises(InputError, match=cause):
@@ -85,3 +90,8 @@ def test_backend_may_say_what_it_is(load_source):
     loaded = load_source(f"sconv = print; {said}")
     assert (loaded.version, loaded.switches) == ("1.2", ("FAST",))
     assert loaded.entry_points == {"sconv": ("acme.conv",)}
+
+
+def test_helpers_are_not_taken_for_misnamed_operations(load_source):
+    helpers = "topk_reference = _paged_attn = mxfp4_dequantize = print; mxfp4_quantize = None"
+    assert list(load_source(f"topk = print; {helpers}").scopes) == ["topk"]

@@ -20,7 +20,7 @@ def outcomes(result):
 def test_rehearsal_of_two_targets_runs_shared_cases_once(qualify, tmp_path):
     finished, result = qualify("--", "-m", "sconv", *FEW)
 
-    assert (finished.returncode, result["format"], result["verdict"]) == (0, 1, "rehearsal")
+    assert (finished.returncode, result["format"], result["verdict"]) == (0, 2, "rehearsal")
     assert [claim["target"] for claim in result["claims"]] == ["sm120", "cdna4"]
     passed = [case for case in result["cases"] if case["outcome"] == "passed"]
     assert [(case["evidence"], case["targets"]) for case in passed] == [
@@ -28,10 +28,19 @@ def test_rehearsal_of_two_targets_runs_shared_cases_once(qualify, tmp_path):
     ] * 3
     assert result["claims"][0]["must_pass"] > result["claims"][1]["must_pass"] > 100
     assert not any("selftest" in case["id"] for case in result["cases"])
-    for said in "device: cpu", "backend: builtin, seed: 0", "[100%]", "3 cpu", "Verdict: rehearsal":
+    for said in (
+        "device: cpu",
+        "backend: builtin, seed: 0",
+        "[100%]",
+        "sconv:     rehearsal",
+        "Verdict: rehearsal",
+    ):
         assert said in finished.stdout
     junit = ElementTree.parse(tmp_path / "out" / "junit.xml").find("testsuite")
-    assert [junit.get(total) for total in ("tests", "failures", "skipped")] == ["5", "0", "2"]
+    passed = [it.get("name") for it in junit.iter("testcase") if it.find("skipped") is None]
+    assert (junit.get("failures"), len(passed)) == ("0", 3)
+    assert junit.find("testcase[@classname='verdict.cdna4'][@name='sconv']") is not None
+    assert result["selection"]["markers"] == "sconv"
     assert [path.name for path in tmp_path.iterdir()] == ["out"]
 
 
@@ -47,6 +56,7 @@ def test_absent_card_is_incomplete_and_the_earlier_result_is_kept(qualify, tmp_p
     assert (tmp_path / "out" / "earlier-1" / "result.json").read_text() == "precious"
 
 
+@pytest.mark.slow
 def test_nightly_failure_is_saved_and_its_command_fails_the_same_way(
     qualify, shell, command, tmp_path
 ):
@@ -63,12 +73,13 @@ def test_nightly_failure_is_saved_and_its_command_fails_the_same_way(
     assert "MetadataCase(lengths=(1,), padding=1)" in failed["reason"]  # shrunk
     assert failed["reason"] in finished.stdout
 
-    again = shell(*shlex.split(failed["rerun"]), *IN_PROCESS)
+    again = shell(*shlex.split(failed["rerun"].removeprefix("TRITON_INTERPRET=1 ")), *IN_PROCESS)
 
     assert again.returncode == 1
     assert failed["reason"] in again.stdout
 
 
+@pytest.mark.slow
 def test_refusal_inside_the_scope_is_incomplete(qualify, tmp_path):
     finished, result = qualify(f"--backend={FAULTY}:Refuses", "--", *FEW, *IN_PROCESS)
     assert (finished.returncode, result["verdict"]) == (10, "incomplete")
@@ -77,12 +88,14 @@ def test_refusal_inside_the_scope_is_incomplete(qualify, tmp_path):
     assert skipped.text.endswith("too many <requests> \\x1b[31m")
 
 
+@pytest.mark.slow
 def test_selection_with_no_backend_case_is_incomplete(qualify):
     finished, result = qualify("--", "-k", "test_segment_policy", *IN_PROCESS)
     assert (finished.returncode, set(outcomes(result))) == (10, {"passed"})
     assert "no case ran the backend" in finished.stdout
 
 
+@pytest.mark.slow
 def test_cases_stay_inside_a_declared_scope(qualify):
     selection = (
         "-k",
@@ -104,6 +117,7 @@ def test_cases_stay_inside_a_declared_scope(qualify):
     assert "dtypes float16; head_sizes 64" in finished.stdout
 
 
+@pytest.mark.slow
 def test_conditions_outside_the_scope_never_occur(qualify, pytestconfig):
     path = pytestconfig.rootpath / "suite" / "sconv"
     finished, result = qualify(f"--backend={FAULTY}:Unpadded", "--", path, *IN_PROCESS)
@@ -116,7 +130,10 @@ def test_conditions_outside_the_scope_never_occur(qualify, pytestconfig):
     ("arguments", "cause"),
     [
         (["--target", "sm12"], "unknown target 'sm12' (did you mean 'sm121'?)"),
-        (["--backend", "bultin"], "unknown backend 'bultin' (did you mean 'builtin'?)"),
+        (["--require", "atention"], "(did you mean 'attention'?)"),
+        (["--shard", "0/2"], "must be I/N"),
+        (["--", "-m", "sconv or atention"], "unknown marker 'atention'"),
+        (["--", "suite/nothing.py"], "file or directory not found"),
         (["--out", "/dev/null/out"], "cannot write results to /dev/null/out"),
         (["--", "--without=posion"], "unknown serving condition 'posion'"),
         (["--", "--example={"], "--example is not JSON"),
@@ -127,6 +144,7 @@ def test_conditions_outside_the_scope_never_occur(qualify, pytestconfig):
     ],
     ids=lambda value: " ".join(value) if isinstance(value, list) else "",
 )
+@pytest.mark.slow
 def test_bad_usage_gets_one_message(shell, tmp_path, arguments, cause):
     earlier = tmp_path / "infercts-results" / "result.json"
     earlier.parent.mkdir()
@@ -135,9 +153,10 @@ def test_bad_usage_gets_one_message(shell, tmp_path, arguments, cause):
     assert finished.returncode == 2
     assert finished.stdout.count(cause) == 1
     assert "Traceback" not in finished.stdout
-    assert earlier.read_text() == "precious"
+    assert [path.read_text() for path in earlier.parent.iterdir()] == ["precious"]
 
 
+@pytest.mark.slow
 def test_backend_in_the_manual_passes(qualify, tmp_path, pytestconfig):
     manual = (pytestconfig.rootpath / "docs" / "backends.md").read_text()
     (tmp_path / "my_kernels.py").write_text(manual.split("```")[1].removeprefix("python"))
@@ -165,6 +184,7 @@ def plain_pytest(shell, pytestconfig):
 
 
 @pytest.mark.parametrize("workers", [("-p", "no:xdist"), ("-n", "1")], ids=["alone", "xdist"])
+@pytest.mark.slow
 def test_bare_marker_claims_a_verdict(plain_pytest, tmp_path, workers):
     backend = tmp_path / "only_metadata.py"
     backend.write_text(
@@ -183,19 +203,31 @@ def test_bare_marker_claims_a_verdict(plain_pytest, tmp_path, workers):
     assert finished.stdout.endswith("Verdict: rehearsal (no card is qualified)\n")
 
 
+@pytest.mark.slow
 def test_other_selections_keep_pytests_exit_codes(plain_pytest):
     finished = plain_pytest("-m", "sm90", "-k", "no_such_case", f"--backend={RIGHT}")
     assert finished.returncode == pytest.ExitCode.NO_TESTS_COLLECTED
     assert "Verdict" not in finished.stdout
 
 
+def test_subject_that_never_reached_the_backend_is_red_under_plain_pytest(plain_pytest):
+    only = "suite/attention/test_serving.py", "suite/attention/test_share_policy.py"
+    finished = plain_pytest(
+        *only, "-m", "cdna4 and attention", "--backend=suite.selftest.backends.harmful:OnlyMetadata"
+    )
+    assert finished.returncode == 10
+    assert "attention was asked for, but none of its cases reached the backend" in finished.stdout
+
+
 @pytest.mark.parametrize("marker", ["cdna4", "cdna4 and attention and not sm90"])
+@pytest.mark.slow
 def test_required_card_under_plain_pytest(plain_pytest, marker):
     finished = plain_pytest("-m", marker, "--require-device", "-n", "1")
     assert finished.returncode == 10
     assert "cdna4 (gfx950) is required" in finished.stdout
 
 
+@pytest.mark.slow
 def test_driver_without_a_visible_gpu_never_falls_back(plain_pytest, tmp_path):
     (tmp_path / "with_driver.py").write_text(
         "from infercts.targets import detect\ndetect._DRIVER_NODES['/dev/null'] = 'NVIDIA'\n"

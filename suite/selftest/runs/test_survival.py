@@ -27,6 +27,7 @@ def qualify_metadata(qualify, pytestconfig):
     return run
 
 
+@pytest.mark.slow
 def test_each_kind_of_death_fails_its_own_case(qualify_metadata):
     expected = {
         "8x1": ("crashed", "Its worker crashed: Segmentation fault"),
@@ -44,11 +45,12 @@ def test_each_kind_of_death_fails_its_own_case(qualify_metadata):
         assert cases[name]["outcome"] == outcome, finished.stdout
         assert cause in cases[name].get("reason", "")
     for name in "8x1", "ragged":
-        assert "harmful_backends.py" in cases[name]["reason"]
+        assert "harmful.py" in cases[name]["reason"]
         assert expected[name][1] in finished.stdout
         assert "--case-timeout=4" in cases[name]["rerun"]
 
 
+@pytest.mark.slow
 def test_dead_card_ends_the_run_and_says_so(qualify_metadata):
     finished, result, cases = qualify_metadata(f"{HARMFUL}:KillsTheCard", ["1", "8x1", "4x2"])
     assert [case["outcome"] for case in cases.values()] == ["passed", "crashed", "not-run"]

@@ -14,7 +14,9 @@ PERF_SECONDS = 2
 
 
 def gpu(name, workers, model="card"):
-    return placement.Gpu(name, model, int(workers * placement.WORKER_BYTES), {VARIABLE: name})
+    """With room for so many workers, each of 1 GiB."""
+    free = placement.LARGEST_CASE_BYTES + int(workers * 2**30)
+    return placement.Gpu(name, model, free, {VARIABLE: name})
 
 
 def pytest_addoption():

@@ -8,7 +8,7 @@ import pytest
 from msgspec.structs import replace
 
 from infercts.harness.workers import placement
-from infercts.results.odd_ones import odd_ones
+from infercts.results.outliers import outliers
 from infercts.targets.detect import bindings_of
 from suite.selftest.results.made_up import case, result, stack
 from suite.selftest.workers.fake_cards import PERF_SECONDS, VARIABLE, gpu
@@ -47,24 +47,25 @@ def test_binding_stays_among_the_visible_cards(rocm, environment, second):
     ],
 )
 def test_card_takes_as_many_workers_as_its_memory_holds(monkeypatch, gpus, seats):
-    seating = placement.Seating()
-    assert "".join(seat.id for _ in range(9) if (seat := seating.seat("", gpus))) == seats
+    placed = placement.Placement()
+    assert "".join(seat.id for _ in range(9) if (seat := placed.place("", gpus))) == seats
     monkeypatch.setattr(placement, "cores", lambda: 64)
+    monkeypatch.setattr(placement, "available_memory", lambda: 2**40)
     assert placement.usual_workers(gpus) == len(seats)
 
 
+@pytest.mark.slow
 def test_workers_are_bound_and_a_perf_case_waits_untimed_for_its_card(
     shell, pytestconfig, tmp_path
 ):
     cases = [f"{METADATA}::test_metadata[{name}]" for name in ("8x1", "500x1", "1", "4x2")]
-    options = ["-p", "suite.selftest.workers.fake_cards", "-p", "no:cacheprovider"]
+    options = ["-p", "suite.selftest.workers.fake_cards"]
     options += ["-n", "4", "--dist=each"]
     limit = f"--case-timeout={1.9 * PERF_SECONDS}"
     paths = [pytestconfig.rootpath / case for case in cases]
-    finished = shell("pytest", *paths, *options, limit, "--result-dir=out")
+    finished = shell("infercts", "check", "--out=out", "--", *paths, *options, limit)
 
-    assert finished.returncode == 0, finished.stdout
-    assert "1 fewer workers start, since each needs 6 GiB free" in finished.stdout
+    assert "1 fewer workers start" in finished.stdout
     noted = sorted(map(json.loads, (tmp_path / "noted").read_text().splitlines()))
     assert [card for card, *_ in noted] == ["3"] * 4 + ["5"] * 4
     for (_, _, end, was_perf), (_, start, _, is_perf) in pairwise(noted[:4]):
@@ -74,8 +75,11 @@ def test_workers_are_bound_and_a_perf_case_waits_untimed_for_its_card(
     assert [case["figures"] for case in recorded] == [{"microseconds": 1.5}] * 4
 
 
+@pytest.mark.slow
 def test_each_device_shows_the_odd_one_out(command, monkeypatch, pytestconfig, tmp_path):
-    monkeypatch.setattr("infercts.cli.qualify.bindings", lambda: [{VARIABLE: n} for n in "46"])
+    monkeypatch.setattr(
+        "infercts.cli.each_device.visible_cards", lambda: ([{VARIABLE: n} for n in "46"], None)
+    )
     for name in [name for name in os.environ if name.startswith("PYTEST_XDIST")]:
         monkeypatch.delenv(name)
     monkeypatch.setenv("TRITON_INTERPRET", "1")
@@ -87,7 +91,9 @@ def test_each_device_shows_the_odd_one_out(command, monkeypatch, pytestconfig, t
     )
     backend = "--backend=suite.selftest.backends.harmful:WrongOnCard6"
 
-    status, said = command("qualify", "--each-device", backend, "--out=out", "--", *only)
+    status, said = command(
+        "qualify", "--each-device", "--rehearse", backend, "--out=out", "--", *only
+    )
 
     assert (status, said.count("Odd one out")) == (1, 1), said
     assert f"card-1\n  it alone is nonconformant\n  {METADATA}::test_metadata[8x1]: failed" in said
@@ -113,7 +119,7 @@ def test_odd_one_is_held_against_most_cards_of_its_own_model():
         "small": timed(100, stack=fewer_units),
         "another-model": timed(300, stack=stack(name="older")),
     }
-    assert odd_ones(cards) == {
+    assert outliers(cards) == {
         "slow": ["a: 120.0 µs, where others take 100.0"],
         "rough": ["a: 90% of its bound, where others use 50%"],
         "small": ["0 compute units, where others have 1"],
@@ -122,5 +128,5 @@ def test_odd_one_is_held_against_most_cards_of_its_own_model():
 
 def test_failure_on_every_card_or_a_cancelled_job_makes_none_odd():
     cut_short = {name: result(case(name), problems=["stopped"]) for name in ("passed", "not-run")}
-    assert odd_ones(cut_short) == {}
-    assert odd_ones({card: result(case("failed")) for card in "abc"}) == {}
+    assert outliers(cut_short) == {}
+    assert outliers({card: result(case("failed")) for card in "abc"}) == {}

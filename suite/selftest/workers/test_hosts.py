@@ -1,6 +1,7 @@
 """Workers on another host, which is an sshd on loopback with a copy of the suite."""
 
 import getpass
+import json
 import os
 import shutil
 import socket
@@ -13,7 +14,7 @@ import pytest
 
 from infercts.provenance import KIT
 
-pytestmark = pytest.mark.selftest
+pytestmark = [pytest.mark.selftest, pytest.mark.slow]
 
 METADATA = "suite/sconv/test_metadata.py"
 
@@ -85,7 +86,9 @@ def test_remote_worker_reports_its_own_stack_and_is_replaced(qualify, remote, tm
     ran = {case["id"].partition("[")[2]: case for case in result["cases"]}
     crashed = ran["8x1]"]
     assert (crashed["outcome"], stacks[crashed.get("stack", 0)]["host"]) == ("crashed", "near")
-    assert "1 failed, 3 passed" in finished.stdout
+    assert ran["500x1]"]["outcome"] == "passed"
+    assert crashed["rerun"].startswith("SWITCH=there ")
+    assert f"{getpass.getuser()}@" not in json.dumps(result)
     assert [problem.partition(":")[0] for problem in result["problems"]] == [
         "no worker can start on down"
     ]

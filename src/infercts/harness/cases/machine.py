@@ -5,20 +5,26 @@ import importlib.util
 import os
 import platform
 from dataclasses import dataclass
+from typing import Any
 
 import hypothesis
 import msgspec
 import torch
+from packaging.version import Version
 
 from infercts.backends import Backend
+from infercts.errors import InputError
 from infercts.harness.cases import interpreter
+from infercts.harness.cases.resources import cores
 from infercts.provenance import backend_digest
 from infercts.results.privacy import switch_value
 from infercts.results.records import Device, Stack
+from infercts.results.text import bounded
 from infercts.targets import Target
 from infercts.targets.detect import Card, detect_card, driver_version, installed_driver
 
 _MOST_THREADS = 8
+_OLDEST_TRITON = 3, 6
 
 
 @dataclass(frozen=True)
@@ -26,6 +32,7 @@ class Machine:
     card: Card | None  # None where cases run on the CPU
     unusable_driver: str | None = None  # the vendor of a driver whose GPU torch does not see
     fault: str | None = None  # the error that a GPU gave when it was asked what it is
+    hides_gpu: bool = False  # with TRITON_INTERPRET
 
     @property
     def device(self) -> torch.device:
@@ -33,7 +40,7 @@ class Machine:
 
     @property
     def card_name(self) -> str:
-        return self.card.target.description if self.card else "cpu"
+        return self.card.model if self.card else "cpu"
 
     def fit(self, target: Target) -> Target:
         """The target's parameters, as far as this machine can honour them."""
@@ -88,10 +95,10 @@ class Machine:
         return Stack(
             device=device,
             torch=str(torch.__version__),
-            triton=importlib.import_module("triton").__version__ if has_triton() else None,
+            triton=_triton_version(),
             python=platform.python_version(),
-            backend=backend.name,
-            backend_version=backend.version,
+            backend=bounded(backend.name),
+            backend_version=backend.version and bounded(backend.version),
             backend_digest=backend_digest(backend.implementation),
             switches={name: switch_value(name, os.environ.get(name)) for name in backend.switches},
             seed=seed,
@@ -104,14 +111,34 @@ def _first_line(problem: Exception) -> str:
     return str(problem).strip().partition("\n")[0] or type(problem).__name__
 
 
-def cores() -> int:
-    if hasattr(os, "sched_getaffinity"):
-        return len(os.sched_getaffinity(0))
-    return os.cpu_count() or 1
+@functools.cache
+def _triton_version() -> str | None:
+    is_there = importlib.util.find_spec("triton") is not None
+    return str(importlib.import_module("triton").__version__) if is_there else None
 
 
 def has_triton() -> bool:
-    return importlib.util.find_spec("triton") is not None
+    """One that is new enough to use."""
+    return (version := _triton_version()) is not None and Version(version).release >= _OLDEST_TRITON
+
+
+def _refuse_triton_kernels() -> None:
+    """A backend that defines one is told why it cannot run. Any other is left alone."""
+    import triton
+
+    jit, oldest = triton.jit, ".".join(map(str, _OLDEST_TRITON))
+
+    def checked_jit(function: Any = None, **options: Any) -> Any:
+        if function is None:
+            return functools.partial(checked_jit, **options)
+        if function.__module__.partition(".")[0] in ("torch", "triton"):
+            return jit(function, **options)
+        raise InputError(
+            f"its Triton kernels need Triton {oldest} or later, and this is {_triton_version()}. "
+            "Upgrade the stack, or test a backend without Triton kernels, such as --backend torch"
+        )
+
+    triton.jit = checked_jit
 
 
 @functools.cache
@@ -120,14 +147,23 @@ def this_machine() -> Machine:
     # With a thread on every core, one busy core slows each small operation a hundredfold.
     torch.set_num_threads(max(1, min(cores() // 2, _MOST_THREADS, torch.get_num_threads())))
     on_purpose = os.environ.get("TRITON_INTERPRET", "").lower() in ("1", "true", "on", "yes", "y")
-    fault = None
+    if torch.version.hip:  # a GPU fault would start a core dump, which can hang
+        os.environ.setdefault("HSA_DISABLE_COREDUMP_ON_EXCEPTION", "1")
+    card, fault = None, None
     try:
         if on_purpose:
             os.environ["TRITON_INTERPRET"] = "1"
-        elif card := detect_card():
-            return Machine(card)
+        else:
+            card = detect_card()
     except RuntimeError as problem:
         fault = _first_line(problem)
+    if not card:
+        interpreter.turn_on()  # before Triton is imported for its version
+    if _triton_version() and not has_triton():
+        _refuse_triton_kernels()
+    if card:
+        return Machine(card)
     if has_triton():
         interpreter.install()
-    return Machine(None, None if on_purpose else installed_driver(), fault)
+    driver = installed_driver()
+    return Machine(None, None if on_purpose else driver, fault, on_purpose and bool(driver))

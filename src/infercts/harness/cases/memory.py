@@ -8,6 +8,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from infercts.harness.cases import booking
+
 GUARD_BYTES = 4096
 FAR_ELEMENTS, FAR_BYTES = 2**31, 2**32  # a far offset is past both
 _ALIGNMENT = 16  # elements; what engines keep, and what Triton specialises on
@@ -55,7 +57,18 @@ class NoRoom(torch.OutOfMemoryError):
     """The card cannot hold a case's own tensors, which is no fault of the backend."""
 
 
+class NotBooked(BaseException):
+    """Other cases have booked the card's memory. Not an Exception, which a backend might catch."""
+
+    def __init__(self, size: int) -> None:
+        self.size = size  # that the case needs so far
+
+
 def allocate_bytes(size: int, device: torch.device, fill: int, sparse: bool = False) -> Tensor:
+    if device.type == "cuda" and not booking.own.grow_to(
+        total := torch.cuda.memory_reserved() + size
+    ):
+        raise NotBooked(total)
     if not sparse or device.type != "cpu":
         try:
             return torch.full((size,), fill, dtype=torch.uint8, device=device)
@@ -72,8 +85,8 @@ class Guarded:
     """Device bytes between two guard bands."""
 
     def __init__(self, size: int, device: torch.device, fill: int, sparse: bool = False) -> None:
-        self._fill, self.nbytes = fill, size + 2 * GUARD_BYTES
-        self._whole = allocate_bytes(self.nbytes, device, fill, sparse)
+        self._fill = fill
+        self._whole = allocate_bytes(size + 2 * GUARD_BYTES, device, fill, sparse)
         self._bands = self._whole[:GUARD_BYTES], self._whole[-GUARD_BYTES:]
         for band in self._bands:
             band.fill_(fill)
@@ -90,8 +103,6 @@ class Guarded:
         self, dtype: torch.dtype, shape: Sequence[int], strides: Sequence[int]
     ) -> Tensor:
         """A tensor whose storage starts where it does."""
-        if self._whole.is_meta:  # whose storage cannot be sliced
-            return self.view(dtype, shape, strides)
         storage = self._whole.untyped_storage()[GUARD_BYTES:]
         return self._whole.new_empty(0, dtype=dtype).set_(storage, 0, shape, strides)
 
@@ -119,7 +130,6 @@ class Buffer:
         skipped = layout.first_row * pitch * item
         size = skipped + max(rows - 1, 0) * pitch * item + row_bytes
         self._memory = Guarded(size, device, fill, sparse=layout.far or skipped > 0)
-        self.nbytes = self._memory.nbytes
         self._rows = self._memory.view(torch.uint8, (rows, row_bytes), (pitch * item, 1), skipped)
         shape, strides = (layout.first_row + rows, *values.shape[1:]), (pitch, *self._strides[1:])
         if layout.padded or layout.odd:

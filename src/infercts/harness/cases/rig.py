@@ -2,11 +2,11 @@
 
 import gc
 import hashlib
+import math
 import sys
 import time
 import traceback
 from collections.abc import Callable
-from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from typing import NoReturn, TypeVar
@@ -14,11 +14,12 @@ from typing import NoReturn, TypeVar
 import pytest
 import torch
 
+from infercts.harness.cases import booking
 from infercts.harness.cases.checks import Mismatch
 from infercts.harness.cases.diagnosis import explain, needed_conditions
 from infercts.harness.cases.isolation import IsolatedBackend
 from infercts.harness.cases.launches import watching_launches
-from infercts.harness.cases.memory import NoRoom
+from infercts.harness.cases.memory import NoRoom, NotBooked
 from infercts.harness.cases.setup import Setup
 from infercts.harness.cases.stage import ODD_TURNS, Stage
 from infercts.harness.cases.steps import Steps, run_steps
@@ -29,7 +30,8 @@ from infercts.results.records import Evidence, Example, FailureKind, Outcome
 
 Result = TypeVar("Result")
 _REFUSALS = Unsupported, pytest.skip.Exception, pytest.xfail.Exception
-_TRIES_FOR_ROOM = 20  # a second apart, while other workers free the card's memory
+_TRIES_FOR_ROOM = 10  # with the whole card booked, a second apart
+_SPARE_BYTES = 2**30  # for the tensors that a case has yet to allocate
 
 
 class _TooLarge(BaseException):
@@ -141,22 +143,11 @@ class Rig:
         else:
             raise CaseFailure(f"{case}\n{what}\n{self._diagnose(steps, conditions)}", kind)
 
-    def _stages(self, conditions: Conditions, dry: bool = False) -> list[Callable[[], Stage]]:
+    def _stages(self, conditions: Conditions) -> list[Callable[[], Stage]]:
         """One for each turn. In later ones rows are outermost, and the farthest must be real."""
         later = [conditions - {Condition.PADDING}] * (ODD_TURNS - 1)
         turns = [conditions, *later] if Condition.ODD_STRIDES in conditions else [conditions]
-        return [
-            partial(Stage, on, self.device, self.seed, n, dry=dry) for n, on in enumerate(turns)
-        ]
-
-    def bytes_needed(self, steps: Steps, conditions: Conditions) -> int:
-        """For the steps' tensors, found without allocating them. Workspaces are not counted."""
-
-        def measure(stage: Stage) -> int:
-            list(steps(stage))
-            return stage.nbytes
-
-        return max(measure(new_stage()) for new_stage in self._stages(conditions, dry=True))
+        return [partial(Stage, on, self.device, self.seed, n) for n, on in enumerate(turns)]
 
     def _attempt(self, steps: Steps, conditions: Conditions) -> list[float | None]:
         def run(new_stage: Callable[[], Stage]) -> list[float | None]:
@@ -166,14 +157,21 @@ class Rig:
         return [fraction for checks in turns for fraction in checks]
 
     def when_there_is_room(self, work: Callable[[], Result]) -> Result:
-        """Workers share the card, and their pools differ in size."""
-        for _ in range(_TRIES_FOR_ROOM if self.machine.card else 0):
+        """If the card's memory runs out, the work starts again once it has booked enough."""
+        shortages = 0
+        while self.machine.card and shortages < _TRIES_FOR_ROOM:
             torch.cuda.empty_cache()
-            with suppress(torch.OutOfMemoryError):
+            try:
                 return work()
+            except NotBooked as shortage:
+                needed: float = shortage.size + _SPARE_BYTES
+            except torch.OutOfMemoryError:  # the backend's own tensors, or another program's
+                needed, shortages = math.inf, shortages + 1
             gc.collect()
             torch.cuda.empty_cache()
-            time.sleep(1)
+            with self.setup.watchdog.building():  # waiting is no hang
+                booking.own.wait_for(needed)
+            time.sleep(shortages > 1)
         return work()
 
     def _diagnose(self, steps: Steps, conditions: Conditions) -> str:

@@ -21,22 +21,12 @@ _LARGE_FINITE_BYTE = 0x42  # 48.6 as fp32: a stale maximum that wins, where NaN 
 
 
 class Stage:
-    """A `dry` stage allocates nothing. It shows in `nbytes` what a step's tensors would take."""
-
     def __init__(
-        self,
-        conditions: Conditions,
-        device: torch.device,
-        seed: int,
-        turn: int = 0,
-        *,
-        dry: bool = False,
+        self, conditions: Conditions, device: torch.device, seed: int, turn: int = 0
     ) -> None:
         self.conditions, self.device, self._turn = conditions, device, turn
-        self.nbytes = 0  # all that it has allocated so far
         self.buffers: dict[str, Buffer] = {}
         self.writable: set[str] = set()
-        self._memory = torch.device("meta") if dry else device
         self._dirt = (0xFF, _LARGE_FINITE_BYTE)[seed % 2] if Condition.DIRTY_SCRATCH in self else 0
         self._workspaces: dict[tuple[Any, ...], tuple[Guarded, Tensor]] = {}
 
@@ -51,8 +41,7 @@ class Stage:
 
     def place(self, name: str, values: Tensor, layout: Layout, writable: bool = False) -> Tensor:
         around = nan_byte(values.dtype) if Condition.POISON in self else _HARMLESS_BYTE
-        self.buffers[name] = Buffer(values, layout, self._memory, around)
-        self.nbytes += self.buffers[name].nbytes
+        self.buffers[name] = Buffer(values, layout, self.device, around)
         if writable:
             self.writable.add(name)
         return self.buffers[name].tensor
@@ -106,8 +95,7 @@ class Stage:
             if key not in self._workspaces:
                 like = torch.empty(tuple(shape), dtype=dtype, device="meta")
                 size = like.numel() * dtype.itemsize
-                memory = Guarded(size, self._memory, _HARMLESS_BYTE)
-                self.nbytes += memory.nbytes
+                memory = Guarded(size, self.device, _HARMLESS_BYTE)
                 memory.view(torch.uint8, [size], [1]).fill_(self._dirt)
                 tensor = memory.view_from_zero(dtype, like.shape, like.stride())
                 self._workspaces[key] = memory, tensor
@@ -118,8 +106,7 @@ class Stage:
     def unguarded(self, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
         """NaN or -1, with no image on the host: for timed inputs, which are too large for one."""
         size = math.prod(shape) * dtype.itemsize
-        self.nbytes += size
-        return allocate_bytes(size, self._memory, nan_byte(dtype)).view(dtype).view(*shape)
+        return allocate_bytes(size, self.device, nan_byte(dtype)).view(dtype).view(*shape)
 
     @contextmanager
     def holding(self, contents: Mapping[str, Tensor]) -> Iterator[None]:

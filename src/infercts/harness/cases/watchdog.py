@@ -29,7 +29,7 @@ class Watchdog:
         faulthandler.enable(self._last_words)
 
     def tell(self, **news: Any) -> None:
-        """Sets these fields of the controller's `Doing` for this worker."""
+        """Sets these fields of the controller's `Status` for this worker."""
         if self._channel is not None:
             self._channel.send(news)
 

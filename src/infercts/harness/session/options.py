@@ -1,5 +1,6 @@
 """The plugin's options and markers."""
 
+from argparse import SUPPRESS
 from pathlib import Path
 
 import pytest
@@ -7,11 +8,11 @@ import pytest
 from infercts.backends import DEFAULT_BACKEND
 from infercts.harness.cases.watchdog import BUILD_TIMEOUT, CASE_TIMEOUT
 from infercts.protocol import FAMILIES
+from infercts.results.records import OTHER_SUBJECTS
 
 MARKERS = {
     **{subject: family.description for subject, family in FAMILIES.items()},
-    "memory": "llama.cpp's memory use",
-    "platform": "what kernels take for granted about a card",
+    **OTHER_SUBJECTS,
     "silicon": "needs a GPU",
     "compile": "builds kernels for a target without running them",
     "perf": "measures speed",
@@ -22,6 +23,8 @@ MARKERS = {
     "advisory": "on no must-pass list, since not every machine can run it",
     "unpinned": "must pass, but depends on a file or a card that not every user has",
 }
+# Options by which a command tells the plugin what it is.
+PRIVATE = "--command", "--finished", "--quick-without-gpu"
 
 
 def add_options(parser: pytest.Parser) -> None:
@@ -49,8 +52,8 @@ def add_options(parser: pytest.Parser) -> None:
     seconds(CASE_TIMEOUT, "a case that takes longer has hung (default: 300; on the CPU, 1800)")
     seconds(BUILD_TIMEOUT, "the same for a build or a first call (default: 5 times that)")
     seconds("--time-budget", "how long each property explores (default: 60 in the nightly profile)")
-    add("--baseline", type=Path, metavar="DIR", help="hold `perf` cases to this earlier result")
-    add("--only-measure", action="store_true", help="private to `infercts bench`")
+    add("--baseline", type=Path, metavar="DIR", help="compare `perf` cases' times with this result")
     add("--pin-must-pass", action="store_true", help="rewrite the pinned must-pass lists")
-    add("--qualify", metavar="TARGET", help="private to `infercts qualify`")
-    add("--result-dir", type=Path, help="private to `infercts qualify`")
+    for private in "--command", "--target", "--shard", "--finished":
+        add(private, help=SUPPRESS)
+    add("--quick-without-gpu", action="store_true", help=SUPPRESS)

@@ -1,45 +1,63 @@
 """Keeps the harm that one case does from the next. These hooks run wherever cases run."""
 
+import gc
 import os
 from collections.abc import Generator, Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, Protocol
 
 import msgspec
 import pytest
 import torch
 
-from infercts.harness.cases.machine import has_triton
+from infercts.harness.cases import booking
+from infercts.harness.cases.machine import Machine, has_triton
 from infercts.harness.cases.rig import CaseFailure
-from infercts.harness.cases.watchdog import BUILD_TIMEOUT, CASE_TIMEOUT
-from infercts.harness.session.run import MUST_PASS, Run, orders_of
+from infercts.harness.cases.watchdog import BUILD_TIMEOUT, CASE_TIMEOUT, Watchdog
+from infercts.harness.workers.fleet import worker_input
 from infercts.harness.workers.turns import Turns
+from infercts.results.journal import Planned
+from infercts.results.records import FailureKind, Stack
 
 _LEFT_BROKEN = "The case left the device in an error state."
+_LEFT_OVER_BYTES = 2**27
+PLAN = pytest.StashKey[Planned]()
+
+
+class _Run(Protocol):
+    config: pytest.Config
+    machine: Machine
+    watchdog: Watchdog
+    time_budget: float | None
+
+    def obstacle(self) -> str | None: ...
+    def stack(self) -> Stack: ...
 
 
 class Containment:
-    def __init__(self, run: Run) -> None:
+    def __init__(self, run: _Run) -> None:
         self._run, self._watchdog = run, run.watchdog
-        self._orders = orders_of(run.config)
+        self._given = worker_input(run.config)
         # For this run alone, since a self-test starts runs of its own while it has its turn.
-        card, run_id = self._orders.get("card"), os.environ.get("PYTEST_XDIST_TESTRUNUID")
+        card, run_id = self._given.get("card"), os.environ.get("PYTEST_XDIST_TESTRUNUID")
         self._turns = Turns(f"{run_id} {card}") if card else None
+        if card:
+            booking.own = booking.Booking(f"{run_id} {card}", self._given["bookable_bytes"])
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_sessionstart(self) -> None:
-        run, orders = self._run, self._orders
-        if not orders and (run.config.option.usepdb or run.config.option.trace):
+        run, given = self._run, self._given
+        if not given and (run.config.option.usepdb or run.config.option.trace):
             return
-        self._watchdog.start(orders.get("channel"), orders.get("last_words"))
+        self._watchdog.start(given.get("channel"), given.get("last_words"))
         if has_triton():
             self._watchdog.see_triton_builds()
-        if not orders:
+        if not given:
             return
         self._watchdog.tell(limits=self._watchdog.limits)
-        self._watchdog.built.update(orders["hung_at_first"])
+        self._watchdog.built.update(given["hung_at_first"])
         fault = run.machine.probe()
-        if orders["had_card"] and not run.machine.card:
+        if given["had_card"] and not run.machine.card:
             fault = fault or "torch no longer sees it"
         if fault:
             self._leave(fault=f"the card does not work: {fault}")
@@ -53,7 +71,8 @@ class Containment:
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_collection_finish(self) -> None:
-        self._watchdog.tell(must_pass=self._run.config.stash.get(MUST_PASS, None), limit=None)
+        plan = self._run.config.stash.get(PLAN, None)
+        self._watchdog.tell(plan=plan and msgspec.json.encode(plan), limit=None)
 
     @contextmanager
     def _turn_of(self, item: pytest.Item) -> Iterator[None]:
@@ -64,7 +83,7 @@ class Containment:
             return
         # A worker that is stuck in a driver cannot be killed, and never gives its turn back.
         longest = self._watchdog.limits[BUILD_TIMEOUT] + (self._run.time_budget or 0)
-        self._watchdog.watch(BUILD_TIMEOUT, longest * (self._orders["neighbours"] + 1))
+        self._watchdog.watch(BUILD_TIMEOUT, longest * (self._given["neighbours"] + 1))
         with self._turns.taking(alone="perf" in markers):
             yield
 
@@ -80,10 +99,13 @@ class Containment:
         try:
             done = yield
             if not (broken := self._run.machine.is_broken()) and self._run.machine.card:
+                if torch.cuda.memory_allocated() > _LEFT_OVER_BYTES:
+                    gc.collect()  # a failure's traceback holds its tensors in a cycle
                 torch.cuda.empty_cache()  # or an idle worker would keep the others' memory
         finally:
+            booking.own.release()
             self._watchdog.watch(None)
-        if broken and self._orders:
+        if broken and self._given:
             self._leave(retired=True)
         if broken:
             item.session.shouldstop = (
@@ -100,9 +122,9 @@ class Containment:
         except (pytest.skip.Exception, pytest.xfail.Exception):
             if not self._run.machine.is_broken():
                 raise
-            raise CaseFailure(_LEFT_BROKEN) from None
+            raise CaseFailure(_LEFT_BROKEN, FailureKind.ERROR) from None
         if self._run.machine.is_broken():
-            raise CaseFailure(_LEFT_BROKEN)
+            raise CaseFailure(_LEFT_BROKEN, FailureKind.ERROR)
 
     @pytest.hookimpl(trylast=True)
     def pytest_exception_interact(self) -> None:

@@ -11,11 +11,12 @@ import msgspec
 import pytest
 from xdist import workermanage
 
-from infercts.errors import InputError
+from infercts.errors import OptionError
 from infercts.harness.workers import placement
-from infercts.harness.workers.placement import Gpu, Host, Seating
+from infercts.harness.workers.placement import Gpu, Host, Placement
 from infercts.provenance import KIT, suite_identity
 from infercts.results import regressions
+from infercts.results.privacy import host_label
 
 _ANSWER_SECONDS = 300
 WRITE_NOTHING = """
@@ -34,7 +35,7 @@ except ImportError as problem:
 
 
 @dataclass(frozen=True)
-class Post:
+class Worker:
     """Where one worker runs."""
 
     spec: str
@@ -43,17 +44,26 @@ class Post:
     kit: str
 
     @property
+    def label(self) -> str | None:
+        return self.host and host_label(self.host)
+
+    @property
     def place(self) -> str:
         """Workers with the same place share a card."""
         card = f"card {self.gpu.id}" if self.gpu else None
-        return ", ".join(filter(None, (self.host, card))) or "this machine"
+        return ", ".join(filter(None, (self.label, card))) or "this machine"
 
 
 @dataclass
 class Fleet:
-    posts: list[Post] = field(default_factory=list)
+    workers: list[Worker] = field(default_factory=list)
     notices: list[str] = field(default_factory=list)
     problems: list[str] = field(default_factory=list)  # hosts that were asked for, and are lost
+
+
+def worker_input(config: pytest.Config) -> dict[str, Any]:
+    """What the controller has decided for this worker. Empty in any other process."""
+    return dict(getattr(config, "workerinput", {}).get("infercts", {}))
 
 
 def host_of(spec: execnet.XSpec) -> str | None:
@@ -61,21 +71,22 @@ def host_of(spec: execnet.XSpec) -> str | None:
     return spec.ssh.split()[-1].rpartition("@")[2] if spec.ssh else None
 
 
-def muster(config: pytest.Config) -> Fleet:
-    fleet, seating, turned_away = Fleet(), Seating(), 0
+def plan_fleet(config: pytest.Config) -> Fleet:
+    fleet, placed, turned_away = Fleet(), Placement(), 0
     specs = workermanage.parse_tx_spec_config(config)
     hosts = _survey(list(dict.fromkeys(specs)))
     for spec in specs:
         host, name = hosts[spec], host_of(execnet.XSpec(spec))
+        label = host_label(name) if name else "this machine"
         if isinstance(host, str):
-            fleet.problems.append(f"no worker can start on {name or 'this machine'}: {host}")
+            fleet.problems.append(f"no worker can start on {label}: {host}")
             continue
         if host.digests and (parts := _differing(host.digests, suite_identity(KIT).digests)):
-            fleet.problems.append(f"the suite on {name or spec} differs from this one in {parts}")
+            fleet.problems.append(f"the suite on {label} differs from this one in {parts}")
             continue
-        gpu = seating.seat(name or "", host.gpus) if host.gpus else None
+        gpu = placed.place(name or "", host.gpus) if host.gpus else None
         if gpu or not host.gpus:
-            fleet.posts.append(Post(spec, name, gpu, host.kit))
+            fleet.workers.append(Worker(spec, name, gpu, host.kit))
         else:
             turned_away += 1
         fleet.notices += [
@@ -84,8 +95,9 @@ def muster(config: pytest.Config) -> Fleet:
             if other not in placement.alike(host.gpus)
         ]
     if turned_away:
-        size = placement.WORKER_BYTES // 2**30
-        fleet.notices.append(f"{turned_away} fewer workers start, since each needs {size} GiB free")
+        fleet.notices.append(
+            f"{turned_away} fewer workers start, since the cards have no room for more"
+        )
     fleet.notices = list(dict.fromkeys(fleet.notices))
     return fleet
 
@@ -120,9 +132,9 @@ def _checked(text: str) -> execnet.XSpec:
     try:
         spec = execnet.XSpec(text)
     except (ValueError, AttributeError, IndexError):
-        raise InputError(f"--tx {text} is not KEY=VALUE//KEY=VALUE, with each key once") from None
+        raise OptionError(f"--tx {text} is not KEY=VALUE//KEY=VALUE, with each key once") from None
     if spec.via or not (spec.popen or (isinstance(spec.ssh, str) and spec.ssh.strip())):
-        raise InputError(f"--tx {text}: a worker is popen or ssh=HOST; no other can be replaced")
+        raise OptionError(f"--tx {text}: a worker is popen or ssh=HOST; no other can be replaced")
     return spec
 
 

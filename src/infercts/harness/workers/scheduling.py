@@ -91,8 +91,8 @@ class Scheduler:
         # A worker starts a case only once it knows the next one, or that there is none.
         if node.shutting_down or len(held) > 1:
             return
-        share = len(lane.waiting) // (len(lane.held) * _CHUNKS_A_WORKER)
-        self._send(lane, node, max(share, 2 - len(held)))
+        chunk = len(lane.waiting) // (len(lane.held) * _CHUNKS_A_WORKER)
+        self._send(lane, node, max(chunk, 2 - len(held)))
         if len(held) < 2:
             node.shutdown()
 
@@ -111,9 +111,9 @@ class Scheduler:
     def remove_node(self, node: Any) -> str | None:
         """Returns the case that the worker died in."""
         slot = self._nodes.pop(node)
-        lane, doing = self._lane(slot), slot.doing
+        lane, status = self._lane(slot), slot.status
         held = lane.held.pop(node, [])
-        begun = held and self._collection and self._collection[held[0]] == doing.case
+        begun = held and self._collection and self._collection[held[0]] == status.case
         lane.waiting.extendleft(reversed(held[1:] if begun else held))
         self.schedule()
-        return doing.case if begun and not doing.retired else None
+        return status.case if begun and not status.retired else None

@@ -5,14 +5,14 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from infercts.harness.workers.fleet import Post
+from infercts.harness.workers.fleet import Worker
 
 _STACK_LINES = 8
 _HARNESS_FRAMES = "/_pytest/", "/pluggy/", "/execnet/", "/harness/", "/hypothesis/", "/contextlib"
 
 
 @dataclass
-class Doing:
+class Status:
     """One process's latest news. Its `Watchdog.tell` sets these fields by name."""
 
     limit: str | None  # the option whose clock is running
@@ -20,7 +20,7 @@ class Doing:
     since: float = field(default_factory=time.monotonic)
     limits: dict[str, float] = field(default_factory=dict)  # its own, which depend on its card
     stack: dict[str, Any] | None = None
-    must_pass: dict[str, list[str]] | None = None
+    plan: bytes | None = None  # the `Planned` event, as JSON
     case: str | None = None
     operation: str | None = None
     example: bytes | None = None  # the Example that a property is trying, as JSON
@@ -33,7 +33,7 @@ class Doing:
             self.since = time.monotonic()
         vars(self).update(news)
 
-    def share_of_limit_used(self) -> float:
+    def fraction_of_limit_used(self) -> float:
         limit, seconds = self.limit, self.seconds
         return (time.monotonic() - self.since) / seconds if limit and seconds else 0.0
 
@@ -42,8 +42,8 @@ class Doing:
 class Slot:
     """A worker and, one after another, those that replace it."""
 
-    post: Post
-    doing: Doing
+    worker: Worker
+    status: Status
     last_words: Path | None  # None on another host, where they go to stderr
     node: Any = None  # None once the slot is closed
     collected: bool = False

@@ -11,12 +11,13 @@ import execnet
 import msgspec
 import pytest
 
-from infercts.harness.cases.watchdog import BUILD_TIMEOUT, CASE_TIMEOUT
-from infercts.harness.session.run import Run
-from infercts.harness.workers.fleet import WRITE_NOTHING, Post, arguments_for, send_no_files
+from infercts.harness.cases.watchdog import BUILD_TIMEOUT, CASE_TIMEOUT, Watchdog
+from infercts.harness.workers.fleet import WRITE_NOTHING, Worker, arguments_for, send_no_files
 from infercts.harness.workers.scheduling import Scheduler
-from infercts.harness.workers.slots import Doing, Slot
-from infercts.results.records import Example
+from infercts.harness.workers.slots import Slot, Status
+from infercts.results.journal import Finished, as_line
+from infercts.results.records import Case, Example, FailureKind, Outcome
+from infercts.results.text import bounded
 
 _STARTS_TRIED = 2  # one may fail only because other workers fill the card
 _LEAST_START_SECONDS = 120
@@ -24,12 +25,27 @@ _GRACE_SECONDS = 3, 30  # the least and the most, for a worker to end itself aft
 
 
 class Supervisor:
-    def __init__(self, run: Run, posts: list[Post], complain: Callable[[str], None]) -> None:
-        self._run, self._config, self._complain = run, run.config, complain
+    def __init__(
+        self,
+        config: pytest.Config,
+        workers: list[Worker],
+        *,
+        watchdog: Watchdog,
+        has_card: bool,
+        worker_input: dict[str, Any],
+        complain: Callable[[str], None],
+        rerun_command: Callable[..., str],
+    ) -> None:
+        self._config, self._watchdog, self._has_card = config, watchdog, has_card
+        self._worker_input, self._complain, self._rerun_command = (
+            worker_input,
+            complain,
+            rerun_command,
+        )
         self._slots: list[Slot] = []
-        self._posts = posts
+        self._workers = workers
         each = self._config.option.dist == "each"
-        self._scheduler = Scheduler(self._slots, lambda s: s.post.place if each else "", complain)
+        self._scheduler = Scheduler(self._slots, lambda s: s.worker.place if each else "", complain)
         self._scratch = tempfile.TemporaryDirectory(prefix="infercts-")
         self._hung_at_first: set[str] = set()
         self._over = threading.Event()
@@ -50,83 +66,88 @@ class Supervisor:
         threading.Thread(target=self._abandon_the_unresponsive, daemon=True).start()
         return self._scheduler
 
-    def _starting(self) -> Post:
+    def _starting(self) -> Worker:
         """xdist starts workers one at a time, in their order."""
-        return self._replacing.post if self._replacing else self._posts[len(self._slots)]
+        return self._replacing.worker if self._replacing else self._workers[len(self._slots)]
 
     def pytest_xdist_newgateway(self, gateway: Any) -> None:
         if self._starting().host:
             gateway.remote_exec(WRITE_NOTHING).waitclose()
 
     def pytest_xdist_setupnodes(self, specs: list[Any]) -> None:
-        for spec, post in zip(specs, self._posts, strict=True):
-            spec.env.update(post.gpu.variables if post.gpu else {})
-            spec.chdir = execnet.XSpec(post.spec).chdir  # xdist would make a folder on each host
+        for spec, worker in zip(specs, self._workers, strict=True):
+            spec.env.update(worker.gpu.variables if worker.gpu else {})
+            spec.chdir = execnet.XSpec(worker.spec).chdir  # xdist would make a folder on each host
         send_no_files(
             self._session.nodemanager, lambda: arguments_for(self._config, self._starting().kit)
         )
 
     def pytest_configure_node(self, node: Any) -> None:
-        post, slot = self._starting(), self._replacing
+        worker, slot = self._starting(), self._replacing
         # Importing a backend may build it, but only the first time.
         limit = CASE_TIMEOUT if slot else BUILD_TIMEOUT
-        doing = Doing(limit, max(self._run.watchdog.limits[limit], _LEAST_START_SECONDS))
+        status = Status(limit, max(self._watchdog.limits[limit], _LEAST_START_SECONDS))
         if slot is None:
-            last_words = None if post.host else Path(self._scratch.name, node.gateway.id)
-            slot = Slot(post, doing, last_words)
-            slot.had_card = post.spec == "popen" and self._run.machine.card is not None
+            last_words = None if worker.host else Path(self._scratch.name, node.gateway.id)
+            slot = Slot(worker, status, last_words)
+            slot.had_card = worker.spec == "popen" and self._has_card
             self._slots.append(slot)
-        slot.node, slot.doing, node.slot = node, doing, slot
+        slot.node, slot.status, node.slot = node, status, slot
         if slot.last_words:
             slot.last_words.write_text("")
         channel = node.gateway.newchannel()
-        channel.setcallback(doing.hear)
+        channel.setcallback(status.hear)
+        on_its_card = sum(other.place == worker.place for other in self._workers)
         node.workerinput["infercts"] = {
             "channel": channel,
             "last_words": slot.last_words and str(slot.last_words),
-            **self._run.orders(),
-            "card": post.gpu and post.gpu.id,
-            "neighbours": sum(other.host == post.host for other in self._posts),
+            **self._worker_input,
+            "card": worker.gpu and worker.gpu.id,
+            "bookable_bytes": worker.gpu and worker.gpu.bookable_bytes(on_its_card),
+            "neighbours": sum(other.host == worker.host for other in self._workers),
             "had_card": slot.had_card,
             "hung_at_first": sorted(self._hung_at_first),
         }
 
     def pytest_xdist_node_collection_finished(self, node: Any) -> None:
         slot = self._slot(node)
-        slot.had_card = bool(slot.doing.stack and slot.doing.stack["device"])
+        slot.had_card = bool(slot.status.stack and slot.status.stack["device"])
 
     def pytest_testnodedown(self, node: Any, error: object) -> None:
         if error is None:
             # Ctrl-C in one worker alone is reported twice: as finished, then as an error.
             if node.workeroutput["exitstatus"] != pytest.ExitCode.INTERRUPTED:
                 self._slot(node).node = None
-        elif not (doing := self._slot(node).doing).worked and not doing.fault:
+        elif not (status := self._slot(node).status).worked and not status.fault:
             heading, _ = self._slot(node).read_last_words()
-            doing.fault = heading or str(error).strip().splitlines()[-1]
+            status.fault = heading or str(error).strip().splitlines()[-1]
 
     def pytest_handlecrashitem(self, report: Any) -> None:
         slot = self._slot(report.node)
-        doing, (heading, frames) = slot.doing, slot.read_last_words()
+        status, (heading, frames) = slot.status, slot.read_last_words()
         # With no last words, only the time tells a hang from a crash.
-        hung = heading.startswith("Timeout") if heading else doing.share_of_limit_used() > 0.9
-        if hung and doing.limit:
-            seconds = doing.limits[doing.limit]
-            what = f"It hung: it was still running after {doing.limit}={seconds:g} seconds."
-            if doing.limit == BUILD_TIMEOUT and doing.operation:
-                self._hung_at_first.add(doing.operation)
+        hung = heading.startswith("Timeout") if heading else status.fraction_of_limit_used() > 0.9
+        if hung and status.limit:
+            seconds = status.limits[status.limit]
+            what = f"It hung: it was still running after {status.limit}={seconds:g} seconds."
+            if status.limit == BUILD_TIMEOUT and status.operation:
+                self._hung_at_first.add(status.operation)
         else:
             cause = heading.removeprefix("Fatal Python error: ") or "it exited or was killed"
             what = f"Its worker crashed: {cause}."
-        example = msgspec.json.decode(doing.example, type=Example) if doing.example else None
-        extra, gpu = [example.option] if example else [], slot.post.gpu
-        rerun = self._run.rerun_command(report.nodeid, *extra, bound=gpu.variables if gpu else None)
-        report.longrepr = "\n".join([report.nodeid, what, *frames, f"Rerun: {rerun}"])
-        report.infercts = {"crashed": True, "operation": doing.operation, "rerun": rerun}
-        report.infercts["example"] = msgspec.to_builtins(example)
+        example = msgspec.json.decode(status.example, type=Example) if status.example else None
+        extra, gpu = [example.option] if example else [], slot.worker.gpu
+        variables = (status.stack or {}).get("switches", {}) | (gpu.variables if gpu else {})
+        rerun = self._rerun_command(report.nodeid, *extra, variables=variables)
+        report.longrepr = bounded("\n".join([report.nodeid, what, *frames, f"Rerun: {rerun}"]))
+        case = Case(id=report.nodeid, outcome=Outcome.CRASHED, failure=FailureKind.CRASH)
+        case.operation, case.example = status.operation, example
+        case.reason, case.rerun = report.longrepr, rerun
+        report.infercts = as_line(Finished(case))
 
     def _replace(self, slot: Slot, clone: Callable[[Any], Any]) -> None:
-        node, fault, slot.node = slot.node, slot.doing.fault, None
-        slot.failed_starts = 0 if slot.doing.worked else slot.failed_starts + 1
+        node, fault, slot.node = slot.node, slot.status.fault, None
+        slot.failed_starts = 0 if slot.status.worked else slot.failed_starts + 1
         if self._session.shouldstop or not self._scheduler.has_work_for(slot):
             return
         if slot.failed_starts < _STARTS_TRIED:
@@ -136,10 +157,10 @@ class Supervisor:
                 return
             except (OSError, EOFError, execnet.HostNotFound, execnet.RemoteError) as problem:
                 slot.node, fault = None, f"its host cannot be reached ({type(problem).__name__})"
-        left = {other.post.place for other in self._slots if other.node}
-        if slot.post.place not in left:
+        left = {other.worker.place for other in self._slots if other.node}
+        if slot.worker.place not in left:
             early = "" if left else "the run ended early, since "
-            self._complain(f"{early}no worker can start on {slot.post.place}: {fault}")
+            self._complain(f"{early}no worker can start on {slot.worker.place}: {fault}")
         self._scheduler.schedule()
 
     def _abandon_the_unresponsive(self) -> None:
@@ -147,11 +168,11 @@ class Supervisor:
         least, most = _GRACE_SECONDS
         while not self._over.wait(0.5):
             for slot in self._slots:
-                node, seconds = slot.node, slot.doing.seconds
+                node, seconds = slot.node, slot.status.seconds
                 if node is None or node._down or not seconds:
                     continue
                 grace = min(max(seconds / 10, least), most)
-                if slot.doing.share_of_limit_used() > 1 + grace / seconds:
+                if slot.status.fraction_of_limit_used() > 1 + grace / seconds:
                     node._down = True
                     _kill(node)
                     node.notify_inproc("errordown", node=node, error="it does not answer")

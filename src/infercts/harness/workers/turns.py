@@ -1,36 +1,27 @@
 """Gives a case that measures speed its card to itself. Other cases share one."""
 
 import fcntl
-import hashlib
-import os
-import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
-from pathlib import Path
+
+from infercts.harness.cases.booking import LockFile
+
+_QUEUE, _CARD = 0, 1
 
 
 class Turns:
-    """A readers-writer lock between processes, which a process's death releases.
-
-    Each lock is two bytes of one empty file, so runs leave nothing behind that grows.
-    """
+    """A readers-writer lock between processes, which a process's death releases."""
 
     def __init__(self, name: str) -> None:
-        path = Path(tempfile.gettempdir(), f"infercts-{os.getuid()}.lock")
-        self._file = os.open(path, os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, 0o600)
-        self._queue = 2 * int.from_bytes(hashlib.sha256(name.encode()).digest()[:7], "little")
-        self._card = self._queue + 1
+        self._locks = LockFile(f"turns on {name}")
 
     @contextmanager
     def taking(self, *, alone: bool) -> Iterator[None]:
         # Whoever waits for the card holds up the queue, or sharers could keep it for ever.
-        self._set(self._queue, fcntl.LOCK_EX)
-        self._set(self._card, fcntl.LOCK_EX if alone else fcntl.LOCK_SH)
-        self._set(self._queue, fcntl.LOCK_UN)
+        self._locks.set(_QUEUE, fcntl.LOCK_EX)
+        self._locks.set(_CARD, fcntl.LOCK_EX if alone else fcntl.LOCK_SH)
+        self._locks.set(_QUEUE, fcntl.LOCK_UN)
         try:
             yield
         finally:
-            self._set(self._card, fcntl.LOCK_UN)
-
-    def _set(self, byte: int, kind: int) -> None:
-        fcntl.lockf(self._file, kind, 1, byte)
+            self._locks.set(_CARD, fcntl.LOCK_UN)

@@ -8,18 +8,23 @@ import jinja2
 from infercts.protocol import OPERATIONS
 from infercts.results.records import NOT_TESTED, Case, Evidence, Outcome, Result, Verdict
 from infercts.results.report import plots
-from infercts.results.text import printable
+from infercts.results.requirements import unmet_in_run
+from infercts.results.summary import needs_not_tested
+from infercts.results.text import bounded, circumstances, counts, printable
 from infercts.results.waivers import describe, listed
 
 _MOST_FAILURES, _MOST_REASONS, _MOST_CHARACTERS = 300, 30, 4000
 _MEANINGS = {
-    Verdict.CONFORMANT: "The whole must-pass list passed, or is waived, on the target's silicon.",
-    Verdict.PARTIAL: "All passed on the target's silicon, within the scope the backend declares.",
-    Verdict.REHEARSAL: "All that ran passed, but not on the target's silicon.",
-    Verdict.NONCONFORMANT: "A case failed, crashed or hung, or a waiver has expired.",
-    Verdict.INCOMPLETE: "Not all that must pass was shown: no card is qualified.",
+    Verdict.CONFORMANT: "The whole must-pass list passed on the target's silicon.",
+    Verdict.PARTIAL: "Everything in the backend's scope passed on the target's silicon.",
+    Verdict.WAIVED: "Some cases failed on the target's silicon, and waivers excuse them.",
+    Verdict.REHEARSAL: "It did not run on the target's silicon, so no card is qualified.",
+    Verdict.NONCONFORMANT: "A failure is not excused, or a waiver has expired or covers too much.",
+    Verdict.INCOMPLETE: "Not everything that must pass has run, so no card is qualified.",
+    None: "No failure is left unexcused, but this run claims no verdict and qualifies no card.",
 }
-_COLUMNS = [*(kind.value for kind in Evidence), "failed", "waived", "not run"]
+_COLUMNS = ["on the card", "on the CPU", "compiled", "host-only", "failed", "waived", "not run"]
+_COLUMN_OF = {Evidence.SILICON: "on the card", Evidence.COMPILED: "compiled"}
 
 
 def as_html(result: Result) -> str:
@@ -39,8 +44,11 @@ def as_html(result: Result) -> str:
     page = pages.get_template("page.html").render(
         result=result,
         meaning=_MEANINGS[result.verdict],
+        circumstances=circumstances(result),
+        unmet=unmet_in_run(result),
+        counts=counts,
         not_tested=NOT_TESTED,
-        needs=[need for need in result.not_tested if need not in NOT_TESTED],
+        needs=needs_not_tested(result),
         operations=OPERATIONS,
         columns=_COLUMNS,
         subjects=_by_subject(result.cases),
@@ -63,18 +71,23 @@ def _column(case: Case) -> str:
         return "waived"
     if case.outcome.is_failure:
         return "failed"
-    return (case.evidence or Evidence.CPU).value if case.outcome is Outcome.PASSED else "not run"
+    if case.outcome is not Outcome.PASSED:
+        return "not run"
+    return (
+        "host-only"
+        if case.host_only
+        else _COLUMN_OF.get(case.evidence or Evidence.CPU, "on the CPU")
+    )
 
 
 def _by_subject(cases: Iterable[Case]) -> dict[str, Counter[str]]:
-    counts: defaultdict[str, Counter[str]] = defaultdict(Counter)
+    columns: defaultdict[str, Counter[str]] = defaultdict(Counter)
     for case in cases:
-        subject = case.id.partition("::")[0].removeprefix("suite/").partition("/")[0]
-        counts[subject][_column(case)] += 1
-    return dict(sorted(counts.items()))
+        columns[case.subject or "other"][_column(case)] += 1
+    return dict(sorted(columns.items()))
 
 
 def _account(case: Case) -> str:
     """Its reason, without the name and the command, which are shown apart."""
     text = (case.reason or "").removeprefix(f"{case.id}\n").removesuffix(f"\nRerun: {case.rerun}")
-    return text if len(text) <= _MOST_CHARACTERS else f"…{text[-_MOST_CHARACTERS:]}"
+    return bounded(text, _MOST_CHARACTERS)

@@ -19,8 +19,7 @@ from infercts.compiling.autotuning import first_config_that
 from infercts.errors import InputError
 
 
-@functools.cache
-def install() -> None:
+def turn_on() -> None:
     """For good: a process that has interpreted cannot compile."""
     if "triton" in sys.modules and os.environ.get("TRITON_INTERPRET") != "1":
         raise InputError(
@@ -28,6 +27,12 @@ def install() -> None:
             "pytest plugin; set TRITON_INTERPRET=1"
         )
     os.environ["TRITON_INTERPRET"] = "1"
+
+
+@functools.cache
+def install() -> None:
+    """Turns it on, with the corrections."""
+    turn_on()
     from triton.runtime import Autotuner, interpreter
 
     from infercts.harness.cases.interpreter import numerics, sanitizer, scaled_dot, speed

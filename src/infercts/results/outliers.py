@@ -1,4 +1,4 @@
-"""Holds each card of a node against the others of its model, which ran the same cases."""
+"""Compares each card of a node with the others of its model, which ran the same cases."""
 
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping
@@ -11,18 +11,22 @@ from infercts.results.speed import kernel_time
 _LEAST_SLOWDOWN = 1.1  # healthy cards of one model differ by a few percent
 
 
-def odd_ones(results: Mapping[str, Result]) -> dict[str, list[str]]:
+def outliers(results: Mapping[str, Result]) -> dict[str, list[str]]:
     """How each card that stands out differs from most of its peers."""
     by_model: defaultdict[str, dict[str, Result]] = defaultdict(dict)
+    by_name: defaultdict[str, dict[str, Result]] = defaultdict(dict)
     for card, result in results.items():
-        by_model[result.stack.described()["device"]][card] = result
+        device = result.stack.device
+        by_name[f"{device.name} {device.arch}" if device else "cpu"][card] = result
+        by_model[device.model if device else "cpu"][card] = result
     found: defaultdict[str, list[str]] = defaultdict(list)
-    ranked = sorted(results, key=lambda card: results[card].verdict.rank)
+    ranked = sorted(results, key=lambda card: results[card].rank)
     # A dead card has no model, and no cases to differ in.
-    if len(ranked) > 1 and (worst := results[ranked[0]].verdict) != results[ranked[1]].verdict:
-        found[ranked[0]].append(f"it alone is {worst.value}")
-    for peers in by_model.values():
-        for card, difference in *_by_size(peers), *_by_case(peers):
+    if len(ranked) > 1 and (worst := results[ranked[0]].headline) != results[ranked[1]].headline:
+        found[ranked[0]].append(f"it alone is {worst}")
+    # A partition, or a card that has lost units, differs in size. Its times then say nothing.
+    for differences in *map(_by_size, by_name.values()), *map(_by_case, by_model.values()):
+        for card, difference in differences:
             found[card].append(difference)
     return dict(found)
 

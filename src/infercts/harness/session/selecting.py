@@ -1,0 +1,105 @@
+"""Decides which cases run, and in what order. These hooks run in every process that collects."""
+
+from collections.abc import Generator
+from pathlib import Path
+
+import pytest
+
+from infercts.harness.session import pinning
+from infercts.harness.session.asking import SUBJECTS
+from infercts.harness.session.run import RUN, Run
+from infercts.harness.workers.containment import PLAN
+from infercts.results import shards
+from infercts.results.journal import Planned
+from infercts.results.records import Case, Outcome
+
+_COLLECTED = pytest.StashKey[list[pytest.Item]]()
+
+
+def pytest_ignore_collect(collection_path: Path, config: pytest.Config) -> bool | None:
+    """A command runs no self-test, and every worker would take seconds to import them."""
+    is_needless = collection_path == config.rootpath / "suite" / "selftest"
+    return True if is_needless and config.option.command else None
+
+
+def pytest_itemcollected(item: pytest.Item) -> None:
+    item.config.stash.setdefault(_COLLECTED, []).append(item)
+
+
+@pytest.hookimpl(wrapper=True, tryfirst=True)
+def pytest_collection_modifyitems(
+    session: pytest.Session, config: pytest.Config, items: list[pytest.Item]
+) -> Generator[None]:
+    run = config.stash[RUN]
+    own_targets = _put_on_lists(run, items)
+    if config.option.pin_must_pass:
+        is_pinned = {item.nodeid: not item.get_closest_marker("unpinned") for item in items}
+        pinning.pin(session, {case: own for case, own in own_targets.items() if is_pinned[case]})
+    listed = {
+        case: [name for name in run.named if name in own or not own]
+        for case, own in own_targets.items()
+    }
+    everything = list(items)
+
+    yield  # -k, -m and other plugins
+
+    place = {item: number for number, item in enumerate(config.stash.get(_COLLECTED, []))}
+    chosen = [item for item in items if _is_wanted(run, item, bool(listed.get(item.nodeid)))]
+    chosen.sort(key=lambda item: (_stage(item), place.get(item, len(place)), item.nodeid))
+    ids = {item.nodeid for item in chosen}
+    unknown = sorted(set(config.option.case) - ids)
+    digest = ""
+    if shard := run.shard:
+        places = shards.split(ids, shard.count, run.files.pinned, run.files.recorded_seconds)
+        ids = {case for case in ids if places[case] == shard.number}
+        digest = shards.split_digest(places)
+    cases = [
+        _planned(run, item, item.nodeid in ids, targets)
+        for item in dict.fromkeys(everything + chosen)
+        if (targets := listed.get(item.nodeid, []) if run.claimed else []) or item.nodeid in ids
+    ]
+    config.stash[PLAN] = Planned(cases, run.whole_suite and bool(run.claimed), digest, unknown)
+    kept = [item for item in chosen if item.nodeid in ids and item.nodeid not in run.files.finished]
+    config.hook.pytest_deselected(items=list(set(items) - set(kept)))
+    items[:] = kept
+
+
+def _put_on_lists(run: Run, items: list[pytest.Item]) -> dict[str, list[str]]:
+    """Gives portable cases every target's marker. Returns each must-pass case's own targets."""
+    own_targets = {}
+    for item in items:
+        markers = {marker.name for marker in item.iter_markers()}
+        if not markers & {"selftest", "advisory"}:
+            own_targets[item.nodeid] = [name for name in run.targets if name in markers]
+            for name in () if own_targets[item.nodeid] else run.targets:
+                item.add_marker(name)
+    return own_targets
+
+
+def _is_wanted(run: Run, item: pytest.Item, is_listed: bool) -> bool:
+    option = run.config.option
+    if option.case and item.nodeid not in option.case:
+        return False
+    if option.command == "check":
+        return is_listed or bool(option.case or item.get_closest_marker("advisory"))
+    return is_listed or option.command != "qualify"
+
+
+def _stage(item: pytest.Item) -> int:
+    """Builds are slow, so they start first. Each `perf` case waits for all others on its card."""
+    return bool(item.get_closest_marker("perf")) - bool(item.get_closest_marker("compile"))
+
+
+def _planned(run: Run, item: pytest.Item, is_selected: bool, targets: list[str]) -> Case:
+    markers = {marker.name for marker in item.iter_markers()}
+    is_selftest = "selftest" in markers
+    path, _, name = item.nodeid.partition("::")
+    models = [model.name for model in run.models if f"[{model.name}-" in name]
+    return Case(
+        id=item.nodeid,
+        outcome=Outcome.NOT_RUN if is_selected else Outcome.DESELECTED,
+        targets=targets,
+        subject=None if is_selftest else next((it for it in SUBJECTS if it in markers), None),
+        host_only="rig" not in getattr(item, "fixturenames", ()) and "silicon" not in markers,
+        model=max(models, key=len) if models and path.startswith("suite/models/") else None,
+    )
