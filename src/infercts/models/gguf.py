@@ -8,7 +8,7 @@ from infercts.models.shapes import Attention, Shapes
 
 def shapes_of_header(header: Header, source: str) -> Shapes:
     shape = Shape(source, header.architecture, header.metadata)
-    if not shape.causal:
+    if not header.metadata.get("attention.causal", True):
         raise shape.error(needs.NOT_CAUSAL)
     sinks = any("attn_sinks" in weight.name for weight in header.weights)
     kinds = {_attention(shape, layer, sinks): None for layer in shape.layers if layer.kv_heads}
