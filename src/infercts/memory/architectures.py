@@ -32,6 +32,7 @@ _DELTA_NETS = ("qwen3next", "qwen35", "qwen35moe", "qwen4exp")
 DEFAULTS: dict[str, Metadata] = {
     "exaone4": {"attention.sliding_window": 4096},
     "gemma2": {"attention.sliding_window": 4096},
+    "minimax-01": {"full_attention_interval": 8},
     "llama4": {"attention.sliding_window": 8192},
     **{name: {"full_attention_interval": 4} for name in _DELTA_NETS},
 }
@@ -62,8 +63,21 @@ CACHING_THEIR_HEADS = (*COMPRESSING, "bailingmoe3")
 ASSISTANT = "gemma4-assistant"
 # Keys in each cell of the indexer's cache: a raw and a pooled one, and glm5-next's gate.
 INDEXER_KEYS = {"qwen4exp": 2, "glm5-next": 3}
+# In these, a layer may take an earlier one's choice of keys, and then has no indexer's cache.
+SHARING_INDEXERS = (
+    "dots3note",
+    "glm-dsa",
+    "glm5-next",
+    "hy_v4",
+    "kimi-k31",
+    "minimax-m3",
+    "mistral-large4",
+)
 HEADS_WITHOUT_INDEXER = ("deepseek32", "dots3note", "glm-dsa")
 GLM_SHARES_INDEXERS_FROM = 2**20  # tokens of trained context, which is how GLM 5.2 is told apart
+WITHOUT_FLASH_ATTENTION = ("grok",)
+# Their scores get a bias by position, which flash attention cannot add.
+BIASED_SCORES = ("inkling2", "inkling2_loop")
 
 # Small models of these were launched on a CPU, and their logs are in fixtures/allocator/cpu.
 CHECKED_ON_CPU = (

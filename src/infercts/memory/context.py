@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 
 from msgspec import Struct
 
-from infercts.memory.architectures import CACHING_THEIR_HEADS, INDEXER_KEYS
+from infercts.memory.architectures import CACHING_THEIR_HEADS, INDEXER_KEYS, WITHOUT_FLASH_ATTENTION
 from infercts.memory.launch import Launch
 from infercts.memory.shape import Layer, Shape
 from infercts.memory.units import FLOAT, block_elements, bytes_of, is_quantized, round_up
@@ -49,6 +49,7 @@ def settle(shape: Shape, launch: Launch, blocks: range, outputs: int, snapshots:
     flash = launch.flash_attention == "on"
     if launch.flash_attention == "auto":
         flash = has_flash_kernel(shape) or not launch.devices or is_quantized(launch.cache_v)
+    flash &= shape.architecture not in WITHOUT_FLASH_ATTENTION
     _check_cache_types(shape, launch, flash)
     streams = streams_of(shape, blocks, launch.slots, streams)
     windowed = round_up(shape.window * (launch.slots // streams) + microbatch, CELL_STEP)

@@ -94,6 +94,8 @@ class Shape:
             return (self.count("token_shift_count") or 2) * self.embedding, self.embedding * head
         if history := self.count("shortconv.l_cache"):
             return (history - 1) * self.embedding, 0
+        if self.architecture == "minimax-01":  # lightning attention
+            return 0, self.count("attention.key_length") ** 2 * self.count("attention.head_count")
         taps = max(self.count("ssm.conv_kernel") - 1, 0)
         if head := self.count("kda.head_dim"):
             inner = head * self.count("attention.head_count")
@@ -153,7 +155,7 @@ class Shape:
         name, trunk = self.architecture, range(self.trunk)
         if not self.indexer_key or self.compressing:  # whose indexer is of the compressed cache
             return [False] * self.blocks
-        if "attention.indexer.types" in self._metadata:
+        if name in architectures.SHARING_INDEXERS and "attention.indexer.types" in self._metadata:
             chosen = [bool(own) for own in self.by_layer("attention.indexer.types")[: self.trunk]]
         elif name == "glm-dsa" and self.trained_context >= architectures.GLM_SHARES_INDEXERS_FROM:
             chosen = [index < 2 or index % 4 == 2 for index in trunk]

@@ -2,6 +2,7 @@
 
 import os
 import shlex
+from pathlib import Path
 
 import pytest
 
@@ -65,3 +66,40 @@ def test_a_server_that_hangs_is_stopped(record, tmp_path):
     assert "still loading after 1 s" in done.out
     assert (tmp_path / "a.log").read_text().endswith("waiting\n")
     assert_stopped(tmp_path)
+
+
+def test_the_log_that_is_kept_names_no_folder_and_no_address(record, tmp_path):
+    ending = "echo \"srv load_model: local path '$PWD/a.gguf' on http://127.0.0.1:1\"; exit 1"
+    record(H100 / "qwen3-32b-03.log", ending)
+    assert (tmp_path / "a.log").read_text().endswith("local path 'a.gguf' on ADDRESS\n")
+
+
+@pytest.fixture
+def room_for(monkeypatch):
+    """After so many files, the disk is full: a new one can be made, and takes no bytes."""
+
+    def fill(count):
+        opened, left = Path.open, iter(range(count))
+
+        def limited(path, mode="r", *options, **named):
+            file = opened(path, mode, *options, **named)
+            if "x" not in mode or next(left, None) is not None:
+                return file
+            file.close()
+            return opened(Path("/dev/full"), "wb")
+
+        monkeypatch.setattr(Path, "open", limited)
+
+    return fill
+
+
+@pytest.mark.skipif(not Path("/dev/full").exists(), reason="there is no /dev/full")
+@pytest.mark.parametrize("files", range(4))
+def test_a_full_disk_is_named_and_leaves_no_file(files, room_for, record, tmp_path):
+    room_for(files)
+    recorded = record(H100 / "qwen3-32b-03.log", "exit 1")
+    ingested = infercts("ingest", H100 / "qwen3-32b-03.log", "--out", tmp_path / "b.yaml")
+    for done in (recorded, ingested):
+        assert done.status == 2
+        assert "No space left on device" in done.err
+    assert not [path for path in tmp_path.iterdir() if path.suffix in (".log", ".yaml", ".xz")]

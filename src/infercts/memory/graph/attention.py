@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from typing import NamedTuple
 
+from infercts.memory.architectures import BIASED_SCORES
 from infercts.memory.context import CELL_STEP, cache_bytes, has_flash_kernel, value_row
 from infercts.memory.graph.nodes import Tensor
 from infercts.memory.graph.step import LONG_INDEX, Step
@@ -148,7 +149,8 @@ def attend(
     sinks = [step.weights["attn_sinks"]] if "attn_sinks" in step.weights else []
     out_size = step.floats(layer.heads * layer.value)
     rows = cells * context.streams * layer.kv_heads
-    if context.flash_attention:
+    is_biased = shape.architecture in BIASED_SCORES
+    if context.flash_attention and not is_biased:
         k, v = _as_half(step, k, k_kind), _as_half(step, v, v_kind)
         out = step.op(out_size, q.view(), k, v, make_mask(), *sinks)
         # The kernel reads f16, so it converts a whole layer's cache behind its output.
@@ -162,6 +164,10 @@ def attend(
         if shape.compressing:  # the values are not stored transposed
             v = step.op(v.size, v)
         scores = step.op(step.floats(layer.heads * cells), k, q.view())
+        if is_biased:  # gathered by each key's distance, and then laid out as the scores are
+            distances = step.shared_input(f"distances {layer.windowed}", step.floats(cells))
+            gathered = step.op(scores.size, step.op(scores.size, distances))
+            scores = step.op(scores.size, scores, gathered, step.op(scores.size, gathered))
         if sinks:
             scores = step.scaled(scores, sinks[0], step.tokens * layer.heads, make_mask())
         else:

@@ -63,6 +63,8 @@ def _attend_both(step: Step, q: Tensor, narrow: Tensor, x: Tensor) -> Tensor:
         mask = step.shared_input(f"mask of {layer.compression}", element * cells * step.tokens)
         if "indexer.proj" in step.weights:
             step.best_keys = best_keys(step, narrow, x, cache(step.shape.indexer_key), cells)
+        if step.shape.count("attention.indexer.candidate_block_size"):
+            step.op(0, step.shared_input("candidates", step.floats(cells)))
         if layer.compression <= OVERLAPPING_RATIO and step.best_keys:
             mask = narrowed(step, mask, step.best_keys)
         return step.op(window.size + mask.size, window, mask)

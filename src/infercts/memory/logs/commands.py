@@ -3,6 +3,7 @@
 import re
 import shlex
 from collections.abc import Sequence
+from itertools import takewhile
 
 from infercts.errors import InputError
 from infercts.memory.flags import sizing_flags
@@ -29,7 +30,7 @@ class Command:
     def __init__(self, before: str, text: str) -> None:
         self._is_quoted = before.count('"') % 2 == 1  # as in ollama's cmd="..."
         self._is_windows = bool(_WINDOWS.search(before))
-        self._text = text
+        self._prefix, self._text = _pattern_of(before)[:-1], text
 
     @classmethod
     def starting_in(cls, line: str) -> "Command | None":
@@ -41,6 +42,10 @@ class Command:
         return bool(_CONTINUED.search(self._text)) and len(self._text) < _MAX_CHARACTERS
 
     def add(self, line: str) -> None:
+        """Whatever began the first line too, but for its digits, is the log's own prefix."""
+        pairs = zip(self._prefix, _pattern_of(line), strict=False)
+        shared = sum(1 for _ in takewhile(lambda pair: pair[0] == pair[1], pairs))
+        line = " ".join(line.split()[shared:])
         self._text = f"{_CONTINUED.sub('', self._text)} {_SECOND_PROMPT.sub('', line)}"
 
     def flags(self, peers: Peers) -> list[str] | None:
@@ -58,6 +63,10 @@ class Command:
             return None
         flags = shared_flags(given, peers)
         return flags if flags or _MODEL_FLAGS.intersection(given) else None
+
+
+def _pattern_of(text: str) -> list[str]:
+    return re.sub(r"\d+", "0", text).split()
 
 
 def shared_flags(words: Sequence[str], peers: Peers) -> list[str] | None:
@@ -80,7 +89,7 @@ def shared_flags(words: Sequence[str], peers: Peers) -> list[str] | None:
 
 
 def _sizing_flag(group: list[str]) -> list[str] | None:
-    """Words after a flag's value are the prefix of the log's next line."""
+    """Stray words after a flag and its value are another line's, and are dropped."""
     for words in (group[:2], group[:1]):
         try:
             return sizing_flags(words)

@@ -77,6 +77,28 @@ def _child_exited(processes: Processes, name: str, status: str) -> None:
 
 
 @RULES.on(
+    "Killed|killed|SIGKILL",
+    r"^(?:\S+ \| |\[\d+\][+-]? |.*\]: |\S+Z |.*\.\.)?(?:\S+: (?:line )?\d+: \d* ?)?"
+    r"Killed(?:: 9)?(?:$| .*llama| [.\"$/])"
+    r"|^(?:zsh:|\[\d+\] (?:\+ )?\d+) killed |terminated by signal SIGKILL"
+    r"|(?:has terminated:|ExitError >>) signal: killed",
+)
+def _shell_saw_kill(processes: Processes) -> None:
+    _killed(processes.meant_by(), is_certain=False)
+
+
+@RULES.on(
+    "egmentation fault|Abort|abort |core dumped|Bus error|bus error|Illegal instr|segfault|SIG",
+    r"(?:^|: |\| |\d |\][+-]? )((?i:segmentation fault|bus error|illegal instruction)"
+    r"|Abort(?:ed| trap)\b|abort(?= \S*llama))"
+    r"|llama\S*: (segfault) at|\b(SIG(?:SEGV|ABRT|BUS|ILL))\b",
+)
+def _shell_saw_crash(processes: Processes, *messages: str | None) -> None:
+    if not (now := processes.meant_by().now).is_stopping:
+        now.fail(next(filter(None, messages)))
+
+
+@RULES.on(
     "exited|exit status|xit code|Exit Code",
     r"(?:(\S+) exited with code|(\S+): Main process exited, code=\w+, status="
     r"|\b(?i:exit (?:status|code)):?) ?(-?\d+|0x\w+)",
@@ -97,25 +119,3 @@ def _exited(process: Process, status: str) -> None:
         _killed(process, is_certain=False)
     elif status not in ("0", "2", "15", "130", "143") and not process.now.is_stopping:
         process.now.fail(f"it exited with status {status}")
-
-
-@RULES.on(
-    "Killed|killed|SIGKILL",
-    r"^(?:\S+ \| |\[\d+\][+-]? |.*\]: |\S+Z |.*\.\.)?(?:\S+: (?:line )?\d+: \d* ?)?"
-    r"Killed(?:: 9)?(?:$| .*llama| [.\"$/])"
-    r"|^(?:zsh:|\[\d+\] (?:\+ )?\d+) killed |terminated by signal SIGKILL"
-    r"|(?:has terminated:|ExitError >>) signal: killed",
-)
-def _shell_saw_kill(processes: Processes) -> None:
-    _killed(processes.meant_by(), is_certain=False)
-
-
-@RULES.on(
-    "egmentation fault|Abort|abort |core dumped|Bus error|bus error|Illegal instr|segfault|SIG",
-    r"(?:^|: |\| |\d |\][+-]? )((?i:segmentation fault|bus error|illegal instruction)"
-    r"|Abort(?:ed| trap)\b|abort(?= \S*llama))"
-    r"|llama\S*: (segfault) at|\b(SIG(?:SEGV|ABRT|BUS|ILL))\b",
-)
-def _shell_saw_crash(processes: Processes, *messages: str | None) -> None:
-    if not (now := processes.meant_by().now).is_stopping:
-        now.fail(next(filter(None, messages)))
