@@ -8,7 +8,6 @@ from matplotlib import pyplot
 
 DOCS = Path(__file__).parent
 TIMES = DOCS.parent / "measurements" / "h100" / "beside-peers.json"
-OPERATIONS = "attention", "logits", "topk", "layer", "k-store", "q-quantize", "sconv", "metadata"
 
 
 def speedups() -> dict[str, float]:
@@ -16,11 +15,9 @@ def speedups() -> dict[str, float]:
     for row in json.loads(TIMES.read_text())["times"]:
         times[row["operation"], row["shape"]][row["kernel"]] = row["median_us"]
     found = {}
-    for wanted in OPERATIONS:
-        for (operation, shape), peers in times.items():
-            if operation == wanted:
-                builtin = peers.pop("builtin")
-                found[f"{operation}  {shape}"] = min(peers.values()) / builtin
+    for (operation, shape), peers in times.items():
+        if builtin := peers.pop("builtin", None):
+            found[f"{operation}  {shape}"] = min(peers.values()) / builtin
     return found
 
 

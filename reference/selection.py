@@ -32,7 +32,7 @@ def misselection(
         return at[0], f"{int(rising[at[0], at[1]])} is selected twice"
     if at := first(((picked == -1) != (place >= count)) & ~has_nan):
         row, held = at[0], int(picked[at[0], at[1]])
-        return row, f"place {at[1]} holds {held}, but {int(count[row])} indices are due, then -1"
+        return row, f"place {at[1]} holds {held}, but {int(count[row])} indices must come, then -1"
 
     best = scores.topk(min(k, width), 1)
     got = scores.gather(1, column).sort(1, descending=True).values[:, :width]

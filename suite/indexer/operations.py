@@ -130,7 +130,7 @@ K_STORE = Operation(
         "K store": StoreCase(requests=((5, 70),), ratio=2).under(*SMALL_POOL),
         "K store, over 2 GiB": StoreCase(requests=((5, 70),), ratio=2).under(*LARGE_POOL),
     },
-    workloads={f"k-store-{tokens}": perf.k_store(tokens, sm90=0.2) for tokens in (256, 8192)},
+    workloads={f"k-store-{tokens}": perf.k_store(tokens, sm90=0.2) for tokens in (64, 256, 8192)},
     of_model=models.keys,
     unit_tests=[
         StoreCase(requests=((70, 70), (9, 130)), sizes=(0, 0), layout=layout, ratio=ratio)

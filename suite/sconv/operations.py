@@ -76,6 +76,7 @@ SCONV = Operation(
         "fp16, over 2 GiB": _WIDE.but(dtype="float16").under(*LARGE_POOL),
     },
     workloads={
+        "sconv-1x1": convolution_workload(1, 1),
         "sconv-64x1": convolution_workload(64, 1, sm90=0.2),
         "sconv-1x8192": convolution_workload(1, 8192, sm90=0.7),
     },
@@ -104,6 +105,8 @@ METADATA = Operation(
     draw=draw_metadata_case,
     compile_shapes={"metadata": MetadataCase(lengths=(2, 3)).under()},
     workloads={
+        "metadata-8x1": metadata_workload(*[1] * 8),
+        "metadata-ragged": metadata_workload(517, 1, 1, 33, 1, 128),
         "metadata-500x1": metadata_workload(*[1] * 500, sm90=0.2),
         "metadata-1x2048": metadata_workload(2048, sm90=0.2),
     },

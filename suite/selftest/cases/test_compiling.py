@@ -31,6 +31,7 @@ def greedy():
     return greedy_backends
 
 
+@pytest.mark.slow
 def test_command_shows_a_kernel_over_the_limit(shell):
     finished = shell("infercts", "compile", "--target", "sm120", "--backend", f"{GREEDY}:TooLarge")
     assert finished.returncode == 1
@@ -38,6 +39,7 @@ def test_command_shows_a_kernel_over_the_limit(shell):
     assert re.search(r"needs [\d,]+ bytes of shared memory, and sm120 has 101,376", finished.stdout)
 
 
+@pytest.mark.slow
 def test_command_passes_nothing_without_a_triton_kernel(shell):
     finished = shell("infercts", "compile", "--target", "cdna4", "--backend", "torch")
     assert finished.returncode == 0
@@ -64,12 +66,14 @@ def test_tile_that_the_card_would_get_is_the_one_judged(pytestconfig, rig_with, 
     assert 0 < max(build.shared_bytes for build in rig.builds) <= 2 * 2 * 64 * 64
 
 
+@pytest.mark.slow
 def test_fp4_that_falls_back_fails(greedy):
     claims_fp4 = msgspec.structs.replace(target_named("sm90"), fp4_dot="scaled")
     (build,) = build_in_subprocess(greedy.launch_fp4_product, claims_fp4).builds
     assert "falls back from sm90's FP4 instruction" in build.problem
 
 
+@pytest.mark.slow
 def test_check_kernels(greedy):
     launch = partial(greedy.launch_square, 512)
     (build,) = check_kernels(launch, "sm90")
@@ -82,11 +86,13 @@ def test_check_kernels(greedy):
         check_kernels(lambda: None, "sm120")
 
 
+@pytest.mark.slow
 def test_spill_in_a_loop_is_seen(greedy):
     (build,) = check_kernels(greedy.launch_crowded_loop, "sm90")
     assert build.spills_in_loop
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["sm120", "sm121", "sm90", "cdna4", "cdna3"])
 def test_builtin_kernels_spill_in_no_loop_and_use_fp4_units(name):
     target = target_named(name)

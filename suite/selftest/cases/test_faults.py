@@ -31,6 +31,7 @@ def test_seed_chooses_the_sample():
     assert first == again != other
 
 
+@pytest.mark.slow
 def test_quick_sample(shell, tmp_path):
     names = (
         "metadata-padding-left-stale",
@@ -47,6 +48,15 @@ def test_quick_sample(shell, tmp_path):
     assert "Named faults: 2 of 2 (100.0%) caught" in finished.stdout
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize(("name", "status"), [("search-ends-at-256", 0), ("top-k-gives-up", 1)])
+def test_smoke_tier_alone(shell, name, status):
+    finished = shell("infercts", "faults", "--smoke", f"--only={name}")
+    assert finished.returncode == status, finished.stdout
+    assert f"Named faults: {1 - status} of 1" in finished.stdout
+
+
+@pytest.mark.slow
 def test_harmless_change_survives_and_a_broken_one_does_not_count():
     only = ("sconv/test_metadata.py::test_later_starts_are_ignored",)
     edits = {"broken": "tl.arange(0, TOKENS + 1)", "harmless": "tl.arange(0, TOKENS) + 0"}

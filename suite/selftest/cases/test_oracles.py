@@ -81,7 +81,7 @@ def test_preshuffled_bytes_lie_where_the_manual_says(heads, n):
         ([0, 3, 4], "2 is left out"),
         ([0, 2, 2], "selected twice"),
         ([0, 2, 5], "cannot select"),
-        ([0, 2, -1], "3 indices are due"),
+        ([0, 2, -1], "3 indices must come"),
     ],
 )
 def test_any_tie_break_passes_and_nothing_else(picked, wrong):

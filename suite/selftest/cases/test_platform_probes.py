@@ -92,6 +92,7 @@ def launch_fp4_probes(arch):
     kernels.multiply_fp4[(1,)](codes, codes, codes, codes, floats)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("target", "arch"), [("sm120", "sm_120"), ("sm121", "sm_121"), ("cdna4", "gfx950")]
 )

@@ -61,7 +61,7 @@ def test_right_backend_passes_and_an_idle_one_fails(rig_with, kind):
     rig, (name, workload) = rig_with("torch"), kind
     perf.test_result(rig, OPERATIONS[name], workload)
     rig.backend = SimpleNamespace(**{name: lambda *_: None})
-    with pytest.raises(CaseFailure, match=r"not finite|differ|are due|out of bounds"):
+    with pytest.raises(CaseFailure, match=r"not finite|differ|must come|out of bounds"):
         perf.test_result(rig, OPERATIONS[name], workload)
 
 
@@ -170,6 +170,7 @@ def test_workload_that_had_no_room_is_named():
     assert speed_table.as_lines([result])[-1].endswith("large did not run: no room")
 
 
+@pytest.mark.slow
 def test_mistyped_option_leaves_the_baseline_in_place(tmp_path):
     (tmp_path / "result.json").write_text("earlier")
     with pytest.raises(InputError, match="--no-such-option"):
@@ -177,6 +178,7 @@ def test_mistyped_option_leaves_the_baseline_in_place(tmp_path):
     assert [path.read_text() for path in tmp_path.iterdir()] == ["earlier"]
 
 
+@pytest.mark.slow
 def test_bench_times_nothing_without_a_gpu(shell):
     finished = shell("infercts", "bench", "--json")
     said, _, printed = finished.stdout.partition("\n")

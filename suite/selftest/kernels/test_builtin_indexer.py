@@ -80,7 +80,7 @@ def test_k_past_2048(rig_with, k):
 
 @pytest.mark.parametrize(("width", "k"), [(20_000, 64), (33_000, 512)])
 def test_shortlists_serve_for_ordinary_scores(builtin, width, k):  # noqa: F811
-    """If not, the row is dealt: right, but slow, and no case would try the lists."""
+    """If not, the fallback runs: it is right but slow, and no case would try the lists."""
     from infercts.kernels.indexer import topk
 
     scores = torch.randn(1, width, generator=torch.Generator().manual_seed(k)).to(ints(1).device)
