@@ -144,6 +144,7 @@ class Case(Struct, kw_only=True, omit_defaults=True):
     host_only: bool = False  # it touches neither card nor backend
     model: str | None = None  # the --model whose shapes it has
     operation: str | None = None  # None for a case that calls no backend
+    traits: dict[str, str] = {}  # of a crossing: its class on each of the operation's axes
     failure: FailureKind | None = None
     evidence: Evidence | None = None
     arch: str | None = None  # of the GPU that it ran on

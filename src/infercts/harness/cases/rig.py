@@ -58,6 +58,7 @@ class Rig:
         self.rerun_options: list[str] = []
         # For the case's record.
         self.operation: str | None = None
+        self.traits: dict[str, str] = {}  # a crossing's class on each axis
         self.evidence = Evidence.SILICON if setup.machine.card else Evidence.CPU
         self.bound_used: float | None = None
         self.kernels: set[str] = set()  # the Triton kernels that the backend launched

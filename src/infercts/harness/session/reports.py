@@ -123,7 +123,7 @@ def _add_facts(case: Case, item: pytest.Item, rig: Rig | None) -> None:
     figures = {name: x for name, x in item.user_properties if isinstance(x, int | float)}
     if rig:
         figures.update(rig.figures)
-        case.bound_used = rig.bound_used
+        case.bound_used, case.traits = rig.bound_used, rig.traits
         case.builds = [
             msgspec.structs.replace(build, problem=build.problem and bounded(build.problem))
             for build in rig.builds
