@@ -1,8 +1,14 @@
 """Turns the plugin on, and sets how much Hypothesis explores."""
 
 from hypothesis import HealthCheck, Phase, settings
+from hypothesis.internal.conjecture import providers
 
 pytest_plugins = ["infercts.harness.session.plugin"]
+
+# Hypothesis would search every source file of a checkout for constants to draw. That takes each
+# process seconds, and makes a property's inputs depend on unrelated code.
+if hasattr(providers, "_local_constants"):
+    providers._get_local_constants = lambda: providers._local_constants
 
 # Properties are seeded by --seed, so nothing is derandomised and nothing is stored.
 settings.register_profile(

@@ -20,6 +20,7 @@ from pathlib import Path
 import msgspec
 from msgspec.structs import replace
 
+from infercts.provenance import KIT
 from infercts.results.folder import Keeper
 from infercts.results.journal import (
     INTERRUPTED,
@@ -81,7 +82,9 @@ class SuiteProcess:
         resources.callback(os.close, self.pipe)
         self._stderr = resources.enter_context(tempfile.TemporaryFile())  # noqa: SIM115
         scratch = resources.enter_context(tempfile.TemporaryDirectory(prefix="infercts-"))
-        environment = os.environ | {**job.variables, "PYTHONDONTWRITEBYTECODE": "1"}
+        environment = os.environ | dict(job.variables)
+        if not (KIT / "src").is_dir():  # an installed package stays as it is
+            environment["PYTHONDONTWRITEBYTECODE"] = "1"
         environment |= {"HYPOTHESIS_STORAGE_DIRECTORY": scratch, "PYTHONOPTIMIZE": ""}
         arguments = list(job.arguments)
         if finished := list(self.journal.finished_before):

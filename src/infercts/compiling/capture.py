@@ -13,6 +13,7 @@ from triton.runtime import Autotuner, JITFunction, driver
 
 from infercts.compiling.autotuning import first_config_that
 from infercts.compiling.resources import measure
+from infercts.errors import root_cause, worded
 from infercts.results.builds import Build
 from infercts.targets import Target
 
@@ -36,9 +37,7 @@ class Capture:
         try:
             kernel = self._run(function, *args, warmup=True, **kwargs)
         except Exception as problem:
-            while problem.__cause__ is not None and isinstance(problem.__cause__, Exception):
-                problem = problem.__cause__
-            cause = "\n".join(f"{type(problem).__name__}: {problem}".splitlines()[-_ERROR_LINES:])
+            cause = "\n".join(worded(root_cause(problem)).splitlines()[-_ERROR_LINES:])
             what = f"does not compile for {self._target.arch}: {cause}"
             failed = Build(kernel=function.fn.__name__, shape=self.shape, problem=what)
             self._launched.append((failed.kernel + what, failed))

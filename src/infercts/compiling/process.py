@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 from unittest.mock import patch
 
 from infercts.compiling.table import problems_of
-from infercts.errors import InputError
+from infercts.errors import InputError, worded
 from infercts.results.builds import Build
 from infercts.targets import Target
 
@@ -67,6 +67,6 @@ def _build_here(pickled: bytes, target: Target) -> Compiled:
         except Exception as problem:
             place = traceback.extract_tb(problem.__traceback__)[-1]
             where = f"{capture.shape or 'the launch'} raised at {Path(place.filename).name}"
-            error = f"{where}:{place.lineno}: {type(problem).__name__}: {problem}"
+            error = f"{where}:{place.lineno}: {worded(problem)}"
             return Compiled(capture.builds, error)
     return Compiled(capture.builds)

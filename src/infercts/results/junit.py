@@ -75,8 +75,6 @@ def _add_case(suite: Element, case: Case) -> None:
         tag = {Outcome.FAILED: "failure", Outcome.CRASHED: "error"}.get(case.outcome, "skipped")
         note = ": ".join(filter(None, (case.outcome.value, case.reason)))
         _add_note(element, *(("skipped", f"waived: {note}") if case.is_excused else (tag, note)))
-    if case.output:
-        SubElement(element, "system-out").text = _printable(case.output)
 
 
 def _add_note(parent: Element, tag: str, text: str) -> None:

@@ -57,6 +57,8 @@ def anonymous(record: Record) -> Record:
 
 
 def _walk(value: Any, key: str) -> Any:
+    if key == "output":  # what a backend prints could be anything, so only the terminal shows it
+        return None
     if isinstance(value, dict):
         return value if key == "digests" else {name: _walk(it, name) for name, it in value.items()}
     if isinstance(value, list | tuple):

@@ -154,7 +154,7 @@ class Case(Struct, kw_only=True, omit_defaults=True):
     builds: list[Build] = []
     seconds: float = 0.0
     reason: str | None = None
-    output: str | None = None  # what a failing case printed
+    output: str | None = None  # what a failing case printed; it is never stored
     rerun: str | None = None
     example: Example | None = None
     waived: list[str] = []  # the targets for which a waiver excuses it

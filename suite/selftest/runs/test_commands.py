@@ -228,13 +228,16 @@ def test_required_card_under_plain_pytest(plain_pytest, marker):
 
 
 @pytest.mark.slow
-def test_driver_without_a_visible_gpu_never_falls_back(plain_pytest, tmp_path):
+@pytest.mark.parametrize(
+    "narrowed", [(), ("suite/sconv/test_metadata.py", *FEW)], ids=["all", "few"]
+)
+def test_driver_without_a_visible_gpu_never_falls_back(plain_pytest, tmp_path, narrowed):
     (tmp_path / "with_driver.py").write_text(
         "from infercts.targets import detect\ndetect._DRIVER_NODES['/dev/null'] = 'NVIDIA'\n"
     )
     hidden = {"CUDA_VISIBLE_DEVICES": "", "HIP_VISIBLE_DEVICES": "-1", "TRITON_INTERPRET": "0"}
     finished = plain_pytest(
-        "-m", "sm90", "-p", "with_driver", "-o", f"pythonpath={tmp_path}", **hidden
+        *narrowed, "-m", "sm90", "-p", "with_driver", "-o", f"pythonpath={tmp_path}", **hidden
     )
     assert finished.returncode == 10
     assert "driver, but torch sees no GPU" in finished.stdout

@@ -1,5 +1,6 @@
 """Nothing that a backend or another plugin does to the process makes a run green, or loses it."""
 
+import json
 import subprocess
 import sys
 
@@ -71,7 +72,8 @@ def test_floods_and_text_that_is_not_utf8(try_backend, tmp_path, workers):
     assert (failed["failure"], run.returncode) == ("error", 1)
     assert "start caf\\udce9" in failed["reason"]
     assert "xend" in failed["reason"]
-    assert (failed["output"][:5], failed["output"][-4:]) == ("first", "last")
+    assert ("It printed:\nfirst" in run.stdout, "xlast" in run.stdout) == (True, True)
+    assert not [text for text in ("xlast", "raise RuntimeError") if text in json.dumps(run.result)]
     assert max(path.stat().st_size for path in (tmp_path / "out").iterdir()) < 100_000
 
 

@@ -1,8 +1,12 @@
-"""Finds the serving conditions without which a failure does not happen."""
+"""Explains a failure: where it was raised, and which serving conditions it needs."""
 
+import sys
+import traceback
 from collections.abc import Callable
 from functools import cache
+from pathlib import Path
 
+from infercts.errors import root_cause, worded
 from infercts.protocol import Condition
 from infercts.protocol.conditions import Conditions
 
@@ -43,3 +47,19 @@ def explain(needed: Conditions) -> str:
         f"It fails only with the serving {kind} {' and '.join(listed)}; "
         f"--without={listed[0]} turns that off."
     )
+
+
+def describe_error(problem: BaseException) -> str:
+    """The exception, and the places in the backend that led to it, without their source."""
+    problem = root_cause(problem)
+    frames = traceback.extract_tb(problem.__traceback__)
+    own = [f for f in frames if not any(p in f.filename for p in ("/harness/", "/triton/"))]
+    lines = [f"  {_shortest(frame.filename)}:{frame.lineno} in {frame.name}" for frame in own[-3:]]
+    return "\n".join([worded(problem), *lines])
+
+
+def _shortest(filename: str) -> str:
+    """From its package on, so that a failure reads alike on every machine."""
+    path = Path(filename)
+    names = [str(path.relative_to(root)) for root in sys.path if root and path.is_relative_to(root)]
+    return min(names, key=len, default=filename)

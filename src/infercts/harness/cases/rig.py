@@ -3,12 +3,9 @@
 import gc
 import hashlib
 import math
-import sys
 import time
-import traceback
 from collections.abc import Callable
 from functools import partial
-from pathlib import Path
 from typing import NoReturn, TypeVar
 
 import pytest
@@ -16,7 +13,7 @@ import torch
 
 from infercts.harness.cases import booking
 from infercts.harness.cases.checks import Mismatch
-from infercts.harness.cases.diagnosis import explain, needed_conditions
+from infercts.harness.cases.diagnosis import describe_error, explain, needed_conditions
 from infercts.harness.cases.isolation import IsolatedBackend
 from infercts.harness.cases.launches import watching_launches
 from infercts.harness.cases.memory import NoRoom, NotBooked
@@ -131,7 +128,7 @@ class Rig:
             self.skip(Outcome.UNSUPPORTED, f"{operation} refused input in its scope: {refusal}")
         except Exception as problem:
             is_wrong = isinstance(problem, Mismatch)
-            what = str(problem) if is_wrong else _describe(problem)
+            what = str(problem) if is_wrong else describe_error(problem)
             kind = FailureKind.WRONG_RESULT if is_wrong else FailureKind.ERROR
         else:
             assert checks, "a case with no step cannot fail"
@@ -193,20 +190,3 @@ class Rig:
                 self.setup.last_diagnosis = needed
                 return explain(needed)
         return "The device is left in an error state, so no serving condition was tried alone."
-
-
-def _describe(problem: Exception) -> str:
-    """The exception, and the lines of the backend that led to it."""
-    while problem.__cause__ is not None and isinstance(problem.__cause__, Exception):
-        problem = problem.__cause__
-    frames = traceback.extract_tb(problem.__traceback__)
-    own = [f for f in frames if not any(p in f.filename for p in ("/harness/", "/triton/"))]
-    lines = [f"  {_shortest(frame.filename)}:{frame.lineno}: {frame.line}" for frame in own[-3:]]
-    return "\n".join([f"{type(problem).__name__}: {problem}", *lines])
-
-
-def _shortest(filename: str) -> str:
-    """From its package on, so that a failure reads alike on every machine."""
-    path = Path(filename)
-    names = [str(path.relative_to(root)) for root in sys.path if root and path.is_relative_to(root)]
-    return min(names, key=len, default=filename)

@@ -112,8 +112,6 @@ class Recorder:
         run, machine = self._run, self._run.machine
         if machine.card and machine.card.target.name == PORTABLE:
             return how_to_add(machine.card).splitlines()
-        if machine.unusable_driver and not self._cannot_start:
-            return [f"WARNING: {run.driver_warning()}"]
         if run.config.option.quick_without_gpu and run.selection.markers == QUICK_TIER:
             return summary.quick_rehearsal(run.named)
         return []
@@ -176,6 +174,10 @@ class Recorder:
         if plan.unknown_cases:
             raise pytest.UsageError(f"no case is named {plan.unknown_cases[0]} in this selection")
         cases = {case.id: case for case in plan.cases}
+        falls_back = self._run.machine.unusable_driver and self._config.option.command != "compile"
+        is_here = not any(worker.host for worker in self._fleet.workers)
+        if falls_back and is_here and not all(case.host_only for case in plan.cases):
+            self.complain(self._run.driver_problem())
         if plan.whole_suite and self._pin:
             self._pin.mark_missing(cases, self._run.claimed)
         self._record(msgspec.structs.replace(plan, cases=list(cases.values())))

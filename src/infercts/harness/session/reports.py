@@ -6,12 +6,15 @@ import stat
 import sys
 import warnings
 from collections.abc import Generator
+from pathlib import Path
 from typing import Any
 
 import msgspec
 import pytest
 
+from infercts.harness.cases import isolation
 from infercts.harness.cases.checks import Mismatch
+from infercts.harness.cases.diagnosis import describe_error
 from infercts.harness.cases.rig import CaseFailure, Rig
 from infercts.harness.session.rerun import rerun_command
 from infercts.harness.session.run import RUN
@@ -106,6 +109,8 @@ def _account(
     if isinstance(problem := raised.value, CaseFailure):
         return bounded(str(problem)), problem.kind
     kind = FailureKind.WRONG_RESULT if isinstance(problem, AssertionError) else FailureKind.ERROR
+    if any(entry.path == Path(isolation.__file__) for entry in raised.traceback):
+        return bounded(describe_error(problem)), FailureKind.ERROR  # the backend raised it
     shown = problem if isinstance(problem, Mismatch) else report.longrepr
     return bounded(str(shown or item.repr_failure(raised))), kind
 

@@ -150,9 +150,8 @@ class Run:
         card, needs_card = self.machine.card, self.config.option.require_device
         if self.machine.fault:
             return f"the card does not work: {self.machine.fault}"
-        must_not_fall_back = self.claimed or needs_card or self.config.option.command == "check"
-        if self.machine.unusable_driver and must_not_fall_back:
-            return self.driver_warning()
+        if self.machine.unusable_driver and (self.claimed or needs_card):
+            return self.driver_problem()
         if not needs_card:
             return None
         wanted = [self.targets[name] for name in self.named if name != PORTABLE]
@@ -162,7 +161,7 @@ class Run:
         present = f"{card.target.description} ({card.target.arch})" if card else "no GPU"
         return f"{needed} is required, and this run has {present}"
 
-    def driver_warning(self) -> str:
+    def driver_problem(self) -> str:
         return (
             f"this machine has an {self.machine.unusable_driver} driver, but torch sees no GPU: "
             "check torch's build and the visibility variables, or set TRITON_INTERPRET=1 to "
