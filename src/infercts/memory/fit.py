@@ -115,12 +115,15 @@ class _Fitter:
         for device in reversed(range(count)):
 
             def filled(layers: int, device: int = device) -> list[_Share]:
-                share = _Share(lean=layers) if has_experts else _Share(whole=layers)
+                # The server exempts one layer for the output's sake, but it is the first one.
+                whole = min(layers, device == count - 1) if has_experts else layers
+                share = _Share(whole, lean=layers - whole)
                 return [*shares[:device], share, *shares[device + 1 :]]
 
             shares[:] = self._fullest(device, filled, self._blocks + 1 - _layers(shares))
         if not has_experts or _layers(shares) <= self._blocks:
             return shares
+        shares[-1] = _Share(lean=shares[-1].layers)
         for device in range(count):
             # The output layer is the last device's last, and has no experts to restore.
             lean = _layers(shares[device:]) - 1

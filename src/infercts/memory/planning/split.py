@@ -15,10 +15,15 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from infercts.memory.estimate import estimate
+from infercts.memory.launch import ALL_LAYERS, is_host_buffer
 from infercts.memory.overhead import idle_runtime
 from infercts.memory.planning.cards import Card
 from infercts.memory.planning.profile import Profile, launch_of
-from infercts.memory.units import MIB
+from infercts.memory.shape import Shape
+from infercts.memory.units import FLOAT, MIB
+
+# How many copies of activations a card may hold beyond a trial's, where its first block differs.
+_CROSSING_TENSORS = 8
 
 
 class _Needs(Struct, frozen=True):
@@ -67,7 +72,7 @@ class Splitter:
         self._pools = [[card for card in ranked if card.backend == b] for b in backends]
         self.largest = [pool[0] for pool in self._pools]  # of each backend
         self._pools += [ranked] * (len(backends) > 1)
-        self._needs = cache(_needs)
+        self._layer_sizes, self._overheads = cache(_layer_sizes), cache(_overheads)
 
     def splits(self, profile: Profile, window: int) -> Iterator[Placed]:
         """Over two cards or more, the fewest first, whether they fit or not."""
@@ -83,6 +88,18 @@ class Splitter:
                     yield _placed(profile, needs, as_given)
                 yield _placed(profile, needs, by_rank)
 
+    def _needs(self, profile: Profile, window: int, backend: str) -> _Needs | None:
+        """None where there are too few layers to divide."""
+        shape, alike = profile.files.model.shape, profile
+        sizes, on_host = self._layer_sizes(profile, window, backend)
+        if len(sizes) <= _tail(shape):
+            return None
+        if profile.spill.gpu_layers != ALL_LAYERS:  # how many are on the host changes no overhead
+            half = max(shape.blocks // 2, _tail(shape) + 1)
+            alike = replace(profile, spill=replace(profile.spill, gpu_layers=half))
+        first, middle, last, host = self._overheads(alike, window, backend)
+        return _Needs([0, *accumulate(sizes)], _tail(shape), first, middle, last, on_host + host)
+
 
 def _placed(profile: Profile, needs: _Needs, cards: Sequence[Card]) -> Placed:
     spare = needs.spare(cards)
@@ -92,26 +109,44 @@ def _placed(profile: Profile, needs: _Needs, cards: Sequence[Card]) -> Placed:
     return Placed(placed, spare, needs.host)
 
 
-def _needs(profile: Profile, window: int, backend: str) -> _Needs | None:
-    """None where there are too few layers to divide."""
+def _tail(shape: Shape) -> int:
+    return shape.blocks - shape.trunk + 2
+
+
+def _layer_sizes(profile: Profile, window: int, backend: str) -> tuple[list[int], int]:
+    """Of each layer on a GPU, from a launch with a card for each, and what the host holds."""
+    files, launch = launch_of(profile, window)
+    layers = min(launch.offload.layers, files.model.shape.blocks + 1)
+    names = tuple(f"{backend}{index}" for index in range(layers))
+    price = estimate(files, replace(launch, devices=names, split=()), "without compute")
+    sizes = Counter[str]()
+    for allocation in price.allocations:
+        sizes[allocation.buffer] += allocation.size
+    return [sizes[name] for name in names], price.host_price
+
+
+def _overheads(profile: Profile, window: int, backend: str) -> tuple[int, int, int, int]:
+    """Of the first, a middle and the last card, and of the host.
+
+    Each is from a trial in which that card holds nearly all blocks, and so needs the most.
+    """
     files, launch = launch_of(profile, window)
     shape = files.model.shape
-    layers, tail = min(launch.offload.layers, shape.blocks + 1), shape.blocks - shape.trunk + 2
-    if layers <= tail:
-        return None
-    names = tuple(f"{backend}{index}" for index in range(layers))
-    sizes = Counter[str]()
-    a_card_each = replace(launch, devices=names, split=())
-    for allocation in estimate(files, a_card_each, "without compute").allocations:
-        sizes[allocation.buffer] += allocation.size
-    third = max((layers - tail) // 3, 1)
-    shares = (third, third, layers - 2 * third) if layers > tail + 1 else (1, tail)
-    trial = replace(launch, devices=names[: len(shares)], split=shares)
-    price = estimate(files, trial, "one block of each kind")
-    overheads = price.runtime + price.margin
-    for allocation in price.allocations:
-        if allocation.kind == "compute":
-            overheads[allocation.buffer] += allocation.size
-    first, middle, last = (overheads[trial.devices[place]] for place in (0, -2, -1))
-    starts = [0, *accumulate(sizes[name] for name in names)]
-    return _Needs(starts, tail, max(first, middle), middle, max(last, middle), price.host_price)
+    layers, tail = min(launch.offload.layers, shape.blocks + 1), _tail(shape)
+    trials = [(0, (layers - tail, tail)), (1, (1, layers - tail - 1, tail)), (1, (1, layers - 1))]
+    crossing = _CROSSING_TENSORS * FLOAT * shape.embedding * launch.microbatch
+    on_cards, on_host = [], 0
+    for place, shares in trials:
+        names = tuple(f"{backend}{index}" for index in range(len(shares)))
+        price = estimate(
+            files, replace(launch, devices=names, split=shares), "one block of each kind"
+        )
+        compute = Counter[str]()
+        for allocation in (a for a in price.allocations if a.kind == "compute"):
+            compute["host" if is_host_buffer(allocation.buffer) else allocation.buffer] += (
+                allocation.size
+            )
+        on_cards.append((compute + price.runtime + price.margin)[names[place]] + crossing)
+        on_host = max(on_host, compute["host"])
+    first, middle, last = on_cards
+    return first, middle, last, on_host
