@@ -56,6 +56,7 @@ def shell_words(text: str) -> list[str]:
     joined = " ".join(re.sub(r"\\$", "", line) for line in lines if not line.startswith("#"))
     words = shlex.shlex(joined, posix=True)
     words.whitespace_split, words.commenters = True, ""
+    words.whitespace += "\N{NO-BREAK SPACE}"  # as pasted from a web page
     if re.search(r"\b[A-Za-z]:\\|\.exe\b", joined):  # on Windows, a backslash is part of a path
         words.escape = ""
     try:
