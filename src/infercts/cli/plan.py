@@ -50,11 +50,8 @@ def run(arguments: Sequence[str]) -> int:
     room = _room(cards, ram)
     if room.unified and options.ram is not None:
         notes.append("--ram adds nothing, since the card and the host share one pool")
-    if len({(card.name, card.usable // GIB) for card in cards}) > 1:
-        notes.append(
-            "check that `llama-server --list-devices` numbers the cards as above; "
-            "CUDA puts the fastest first unless CUDA_DEVICE_ORDER=PCI_BUS_ID is set"
-        )
+    if (options.card or options.vram) and len({card.usable for card in cards}) > 1:
+        notes.append("give the cards in the order of `llama-server --list-devices`")
     profile = replace(profile, devices=(cards[0].device,), present=len(cards), unified=room.unified)
     plans = plan_intents([], profile, [], postures_or_no_head, room)
     closest = (
@@ -69,14 +66,14 @@ def run(arguments: Sequence[str]) -> int:
             "cards": {card.device: mib(card.usable) for card in cards},
             "ram_mib": None if room.host == math.inf else mib(room.host),
             "unified": room.unified,
-            "profiles": [_as_json(intent, plan, room) for intent, plan in plans.items()],
+            "profiles": [_as_json(intent, plan, room, cards[0]) for intent, plan in plans.items()],
             "unverified": doubts,
             "notes": notes,
         }
         print_json(result | (_shortfall(closest, room) if closest else {}))
     else:
         say(f"{profile.model_file} on {_hardware(cards, room)}")
-        say(*(_refusal(closest, room) if closest else _described(plans, room)), "")
+        say(*(_refusal(closest, room) if closest else _described(plans, room, cards[0])), "")
         say(*(f"Note: {note}" for note in notes), *(f"Unverified: {doubt}" for doubt in doubts))
     return 0 if plans else _NOTHING_FITS
 
@@ -128,13 +125,17 @@ def _hardware(cards: Sequence[Card], room: Room) -> str:
     return ", ".join([*sized, host])
 
 
-def _as_json(intent: str, plan: Plan, room: Room) -> dict[str, Any]:
+def _command(plan: Plan, room: Room, card: Card) -> str:
+    flags = flags_of(plan.profile, plan.decision.window, room.unified)
+    return f"{card.variable} {command(plan.profile.model_file, flags)}".lstrip()
+
+
+def _as_json(intent: str, plan: Plan, room: Room, card: Card) -> dict[str, Any]:
     profile, price = plan.profile, plan.estimate
-    flags = flags_of(profile, plan.decision.window, room.unified)
     return {
         "key": intent,
-        "command": command(profile.model_file, flags),
-        "args": flags,
+        "command": _command(plan, room, card),
+        "args": flags_of(profile, plan.decision.window, room.unified),
         "ctx": plan.decision.window,
         "cache_type": profile.usable_cache,
         "n_gpu_layers": profile.spill.gpu_layers,
@@ -163,7 +164,7 @@ def _summary(profile: Profile, window: int) -> str:
     return ", ".join(text for applies, text in parts if applies)
 
 
-def _described(plans: dict[str, Plan], room: Room) -> list[str]:
+def _described(plans: dict[str, Plan], room: Room, card: Card) -> list[str]:
     lines = []
     for intent in _INTENTS:
         if not (plan := plans.get(intent)):
@@ -173,7 +174,7 @@ def _described(plans: dict[str, Plan], room: Room) -> list[str]:
         spare = f"Spare: {in_mib(_spare(plan, room))}" + " on the fullest card" * bool(
             profile.split
         )
-        shown = command(profile.model_file, flags_of(profile, window, room.unified))
+        shown = _command(plan, room, card)
         lines += ["", f"{intent.title()}: {_summary(profile, window)}"]
         lines += [f"  {line}" for line in (shown, *totals(plan.estimate), spare)]
     return lines

@@ -64,10 +64,12 @@ class Download(Struct, frozen=True):
         cached = ", ".join(map(str, self.files))
         if not cached:
             return InputError(
-                f"{self.name} is not in the download cache ({self.snapshot}): download it first, "
-                "or set LLAMA_CACHE to the cache that has it"
+                f"{self.name} is no file, and is not in the download cache ({self.snapshot}): "
+                "download it first, or set LLAMA_CACHE to the cache that has it"
             )
-        return InputError(f"the download cache has no {wanted} of {self.name}, only {cached}")
+        return InputError(
+            f"the download cache has no {wanted} of {self.name.partition(':')[0]}, only {cached}"
+        )
 
 
 def download_of(repository: str, cache: Path) -> Download:

@@ -46,7 +46,7 @@ _INERT_OPTIONS = """
     --spec-draft-cpu-mask-batch -Cbd --cpu-mask-batch-draft --spec-draft-cpu-strict-batch
     --cpu-strict-batch-draft --spec-draft-prio-batch --prio-batch-draft --spec-draft-poll-batch
     --poll-batch-draft --moe-cache-cpu-share --control-vector-layer-range --connect-code
-    --models-memory-margin --models-max --spec-synth-len --spec-synth-rates --spec-draft-sampling
+    --models-memory-margin --spec-synth-len --spec-synth-rates --spec-draft-sampling
     --spec-ngram-size-n --spec-ngram-size-m --spec-ngram-min-hits --tts-lang --tts-voice
 """
 # They do size something, which is not modelled.
@@ -59,10 +59,12 @@ _UNMODELLED_SWITCHES = """
 _UNMODELLED_OPTIONS = """
     --lora --lora-scaled --control-vector --control-vector-scaled --override-kv --pooling
     --image-min-tokens --image-max-tokens --mtmd-batch-max-tokens -mmu --mmproj-url -mu --model-url
-    -dr --docker-repo --models-dir --models-preset -cd --ctx-size-draft
+    -dr --docker-repo -cd --ctx-size-draft
 """
+# They matter only to a router, which is a server that is given no model.
+ROUTER_OPTIONS = ("--models-preset", "--models-dir", "--models-max")
 
 SWITCHES = frozenset((_INERT_SWITCHES + _UNMODELLED_SWITCHES).split())
-OPTIONS = frozenset((_INERT_OPTIONS + _UNMODELLED_OPTIONS).split())
+OPTIONS = frozenset((*_INERT_OPTIONS.split(), *_UNMODELLED_OPTIONS.split(), *ROUTER_OPTIONS))
 UNMODELLED = frozenset((_UNMODELLED_SWITCHES + _UNMODELLED_OPTIONS).split())
 TWO_VALUES = ("--control-vector-layer-range",)

@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from infercts.errors import unknown
-from infercts.memory.flag_names import OPTIONS
+from infercts.memory.flag_names import OPTIONS, ROUTER_OPTIONS, UNMODELLED
 from infercts.memory.launch import ALL_LAYERS, EXPERTS, MAX_DEVICES, Override
 from infercts.memory.units import CACHE_TYPES, MIB, token_count
 
@@ -187,3 +187,7 @@ FIRST_SPELLING = {name: names.split()[0] for names in _SETTINGS for name in name
 
 def takes_value(flag: str) -> bool:
     return callable(MODELLED[flag][1]) if flag in MODELLED else flag in OPTIONS
+
+
+def bears_on_memory(flag: str) -> bool:
+    return flag in MODELLED or flag in UNMODELLED or flag in ROUTER_OPTIONS

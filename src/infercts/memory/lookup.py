@@ -86,14 +86,16 @@ def with_local_files(
             and not projector
             and (found := download.beside(cached, "mmproj"))
         ):
-            notes.append(f"-hf also loads {file_name(found)}, unless --no-mmproj is given")
+            notes.append(f"the repository's projector, {file_name(found)}, is loaded too")
             launch = replace(launch, projector_file=found)
         for kind in launch.speculation if not launch.draft_file else ():
             if kind in _SIDE_DRAFTS:
                 found = download.beside(cached, _SIDE_DRAFTS[kind], download.quant)
                 launch = replace(launch, draft_file=launch.draft_file or found)
     if not (name or model):
-        raise InputError("no model is named: give a MODEL, or -m or -hf among the flags")
+        raise InputError(
+            "no model is named: give a MODEL, -m or -hf; for a preset, `model` or --models-dir"
+        )
     return replace(launch, model_file=name or model)
 
 

@@ -10,6 +10,7 @@ from msgspec.structs import replace
 from infercts.errors import InputError
 from infercts.memory.configs.command import Command
 from infercts.memory.configs.inherited import inherited_by
+from infercts.memory.configs.preset import router_settings
 from infercts.memory.estimate import Files, estimate, settled
 from infercts.memory.fit import Fitted, fit
 from infercts.memory.flags import read_flags
@@ -61,6 +62,8 @@ def start(name: str | None, command: Command, machine: Machine) -> Started:
     model = find_model(str(launch.model_file), notes, launch.shards).files.model
     files = find_files(model, launch, notes)
     check_split_mode(model.shape, launch)
+    if name and router_settings(command.flags):
+        warnings.append("a server with a model is no router: leave MODEL out to price its models")
     if launch.prompt_cache_mib < 0:
         warnings.append("--cache-ram -1 sets no limit: one context's worth of prompts is priced")
 

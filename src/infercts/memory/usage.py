@@ -37,7 +37,8 @@ class Usage(Struct, frozen=True):
 
     def spare(self, cards: Mapping[str, Card], ram: float | None, peak: bool) -> dict[str, float]:
         """On each memory whose size is known. Negative where it is too small."""
-        spare = {name: card.usable - self.devices[name] for name, card in cards.items()}
+        used = {name: card for name, card in cards.items() if card.unified or name in self.devices}
+        spare = {name: card.usable - self.devices[name] for name, card in used.items()}
         on_host = self.host_peak if peak else self.host
         if pool := next((name for name, card in cards.items() if card.unified), None):
             spare[pool] -= on_host

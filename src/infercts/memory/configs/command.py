@@ -35,10 +35,8 @@ class Command(Struct, frozen=True):
                 path = str(Path(source) / inside.relative_to(target))
                 break
         path = os.path.expanduser(path)  # noqa: PTH111, since Path's raises for an unknown user
-        is_beside = (
-            self.folder and not os.path.lexists(path) and os.path.lexists(self.folder / path)
-        )
-        return str(self.folder / path) if self.folder and is_beside else path
+        beside = str(self.folder / path) if self.folder and path else path
+        return path if os.path.lexists(path) or not os.path.lexists(beside) else beside
 
 
 class Config(Struct, frozen=True):

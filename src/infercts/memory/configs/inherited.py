@@ -8,8 +8,8 @@ from infercts.errors import InputError
 from infercts.memory.configs.command import Command
 from infercts.memory.configs.ini import UNNAMED, layer_of, read_sections, words_of
 from infercts.memory.configs.variables import flags_from
-from infercts.memory.flag_names import UNMODELLED
-from infercts.memory.flags import Flag, split_flags, value_of
+from infercts.memory.flag_settings import bears_on_memory
+from infercts.memory.flags import split_flags, value_of
 
 SYSTEM_CONFIG = Path(os.environ.get("PROGRAMDATA", "/etc")) / "llama.cpp" / "config.ini"
 
@@ -34,7 +34,9 @@ def inherited_flags(
     kept = {}
     for source, words in sources.items():
         try:
-            flags = [flag for flag in split_flags(words) if _bears_on_memory(flag)]
+            flags = [flag for flag in split_flags(words) if bears_on_memory(flag.name)]
+            for flag in (flag for flag in flags if flag.setting):
+                value_of(flag)  # so that a bad value is reported with its source
         except InputError as problem:
             raise InputError(f"{source}: {problem}") from None
         if flags:
@@ -51,9 +53,3 @@ def inherited_by(command: Command, warnings: list[str]) -> dict[str, list[str]]:
         if mounts is None or any(map(path.is_relative_to, mounts))
     ]
     return inherited_flags(files, environment, warnings)
-
-
-def _bears_on_memory(flag: Flag) -> bool:
-    if flag.setting:
-        value_of(flag)  # so that a bad value is reported with its source
-    return bool(flag.setting) or flag.name in UNMODELLED or flag.name == "--models-max"

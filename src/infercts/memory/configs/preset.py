@@ -9,16 +9,20 @@ from msgspec.structs import replace
 from infercts.errors import InputError, likely
 from infercts.memory.configs import ini
 from infercts.memory.configs.command import Command, Config
+from infercts.memory.flag_names import ROUTER_OPTIONS
 from infercts.memory.flags import split_flags
 
 _MODELS_MAX = 4
-_ROUTER_ONLY = ("--models-preset", "--models-dir", "--models-max")
 _NAMES_A_MODEL = {"-m", "-hf", "-mu", "--model-url", "-dr", "--docker-repo"}
 _DRAFTS = ("mtp-", "dspark-", "dflash-")
 
 
 def router_settings(words: Sequence[str]) -> dict[str, str]:
-    return {flag.name: flag.values[0] for flag in split_flags(words) if flag.name in _ROUTER_ONLY}
+    return {f.name: f.values[0] for f in split_flags(words) if f.name in ROUTER_OPTIONS}
+
+
+def names_a_model(words: Sequence[str]) -> bool:
+    return any(ini.option_of(flag.name) in _NAMES_A_MODEL for flag in split_flags(words))
 
 
 def read_preset(path: Path | None, router: Command, settings: Mapping[str, str]) -> Config:
@@ -33,7 +37,7 @@ def read_preset(path: Path | None, router: Command, settings: Mapping[str, str])
     own = {
         ini.option_of(flag.name): flag.words
         for flag in split_flags(router.flags)
-        if flag.name not in _ROUTER_ONLY and ini.option_of(flag.name) not in _NAMES_A_MODEL
+        if not names_a_model(flag.words)
     }
     folder = settings.get("--models-dir")
     layers = _in_folder(Path(router.local(folder))) if folder else {}

@@ -20,7 +20,7 @@ _PORT = "8080"  # which sizes nothing
 
 
 class _Model(Struct):
-    cmd: str
+    cmd: str = ""
     macros: dict[str, str | None] | None = None
     env: list[str] | None = None
 

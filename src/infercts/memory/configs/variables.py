@@ -4,7 +4,7 @@ from collections.abc import Mapping
 
 from infercts.errors import InputError
 from infercts.memory.flag_names import OPTIONS, SWITCHES, UNMODELLED
-from infercts.memory.flag_settings import MODELLED, ON_OFF, takes_value
+from infercts.memory.flag_settings import MODELLED, ON_OFF, bears_on_memory, takes_value
 
 _PREFIX = "LLAMA_ARG_"
 # Of the flags that size memory, these have a variable of the same name. No other spelling works.
@@ -12,7 +12,7 @@ _AS_THE_FLAG = """
     BACKEND_SAMPLING CACHE_RAM CACHE_TYPE_K CACHE_TYPE_V CPU_MOE CTX_CHECKPOINTS CTX_SIZE DEVICE
     DOCKER_REPO DRAFT_MAX EMBEDDINGS FIT FIT_CTX FIT_TARGET FLASH_ATTN HF_FILE HF_REPO
     IMAGE_MAX_TOKENS IMAGE_MIN_TOKENS KV_OFFLOAD KV_UNIFIED KV_UNIFIED_PER_SLOT LAZY_MODE LOAD_MODE
-    MAIN_GPU MMPROJ MMPROJ_AUTO MMPROJ_OFFLOAD MMPROJ_URL MODEL MODEL_URL MODELS_DIR MODELS_PRESET
+    MAIN_GPU MMPROJ MMPROJ_AUTO MMPROJ_OFFLOAD MMPROJ_URL MODEL MODEL_URL
     MOE_CACHE_MIB MTMD_BATCH_MAX_TOKENS N_CPU_FFN N_CPU_MOE N_GPU_LAYERS N_GPU_LAYERS_DRAFT NO_HOST
     OVERRIDE_TENSOR POOLING RERANKING RPC SHARD SPEC_DRAFT_CPU_MOE SPEC_DRAFT_MODEL
     SPEC_DRAFT_N_CPU_MOE SPEC_DRAFT_N_MAX SPEC_DRAFT_N_UBATCH SPEC_TYPE SPLIT_MODE SWA_FULL
@@ -73,7 +73,7 @@ def flags_from(environment: Mapping[str, str], warnings: list[str]) -> dict[str,
         flag, value = flag_of(variable), environment[variable]
         if not flag and variable.startswith(_PREFIX):
             warnings.append(f"llama-server reads no variable {variable}, so it changes nothing")
-        if not flag or (flag not in MODELLED and flag not in UNMODELLED and flag != "--models-max"):
+        if not flag or not bears_on_memory(flag):
             continue
         opposite, state = opposite_of(flag), ON_OFF.get(value)
         if takes_value(flag):

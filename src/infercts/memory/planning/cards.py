@@ -32,6 +32,7 @@ class Card(Struct, frozen=True):
     device: str = "CUDA0"
     unified: bool = False  # it shares one pool with the host
     reported: float | None = None  # what the driver calls free, where that is more than is usable
+    variable: str = ""  # that the server needs in order to give the card this number
 
     @property
     def backend(self) -> str:
@@ -139,6 +140,8 @@ def _nvidia_cards() -> list[Card]:
     except (OSError, subprocess.SubprocessError):
         return []
     rows = [[*line.split(", "), "", ""] for line in answer.stdout.splitlines()]
+    # CUDA counts from the fastest card, where nvidia-smi counts by slot.
+    variable = "CUDA_DEVICE_ORDER=PCI_BUS_ID" * (len({row[0] for row in rows}) > 1)
     if (visible := _visible("CUDA_VISIBLE_DEVICES")) is not None:
         rows = [
             row
@@ -149,7 +152,7 @@ def _nvidia_cards() -> list[Card]:
     cards = []
     for name, free, *_ in rows:
         if free.isdecimal():
-            cards.append(Card(name, int(free) * MIB))
+            cards.append(Card(name, int(free) * MIB, variable=variable))
         elif "N/A" in free and _shared_ram():  # it has no memory of its own
             cards.append(Card(name, _shared_ram(), unified=True, reported=available_ram()))
     return cards
