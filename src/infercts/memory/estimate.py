@@ -137,7 +137,7 @@ def _draft_launch(files: Files, launch: Launch, target: Context) -> Launch:
         launch = replace(launch, devices=devices, split=shares if any(shares) else ())
     return replace(
         launch,
-        context=target.cells * target.streams,
+        context=target.cells * launch.streams,
         microbatch=launch.draft_microbatch or launch.microbatch,
         embeddings=False,
         cache_k=launch.draft_cache_k,

@@ -15,6 +15,7 @@ from suite.memory.recordings import H100
 pytestmark = pytest.mark.selftest
 
 MOST_SECONDS, MOST_MEGABYTES = 0.5, 100
+EIGHT_CARDS = "8,6,12,8,4,8,6,8"
 # A small process starts the command, since a child's peak size begins at its parent's.
 MEASURE = """
 import json, resource, subprocess, sys
@@ -50,6 +51,16 @@ def test_an_answer_comes_at_once(command, large_model, folder):
     runs = [measured(folder, *command, large_model) for _ in range(5)]
     assert min(seconds for seconds, _ in runs) < MOST_SECONDS
     assert max(megabytes for _, megabytes in runs) < MOST_MEGABYTES
+
+
+@pytest.mark.parametrize(
+    ("command", "cards", "most_seconds"),
+    [("estimate", "24", MOST_SECONDS), ("estimate", EIGHT_CARDS, 2), ("plan", EIGHT_CARDS, 2)],
+    ids=["fit-one", "fit-eight", "plan-eight"],
+)
+def test_an_answer_for_cards_comes_at_once(command, cards, most_seconds, large_model, folder):
+    runs = (measured(folder, command, large_model, "--vram", cards) for _ in range(5))
+    assert any(seconds < most_seconds and size < MOST_MEGABYTES for seconds, size in runs)
 
 
 def test_a_log_is_streamed(folder):
