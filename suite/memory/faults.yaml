@@ -34,3 +34,12 @@ faults:
 - name: prefill-taken-without-its-price
   file: memory/planning/profile.py
   edits: {"*profile.inherited, *flags_of(profile,": "*profile.inherited, *flags_of(replace(profile, prefill=False),"}
+- name: checkpoints-counted-for-one-slot
+  file: memory/growth.py
+  edits: {"self.checkpoint * self.per_slot * self.slots": "self.checkpoint * self.per_slot"}
+- name: fit-ignores-its-target
+  file: memory/fit.py
+  edits: {"[size - target for size, target": "[size for size, target"}
+- name: each-card-given-the-room-of-all
+  file: *search
+  edits: {"card.usable - price.price_on(card.device)": "self.device - price.price_on(card.device)"}

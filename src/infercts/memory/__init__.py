@@ -1,6 +1,6 @@
 """What llama.cpp allocates, and launches that fit. This package imports neither torch nor Triton.
 
-The names below are public, with the attributes that docs/memory.md lists. Submodules
+The names below are public, with the attributes that docs/memory-python.md lists. Submodules
 are private.
 """
 

@@ -22,7 +22,7 @@ class Geometry(NamedTuple):
     context_length: int = 131072
 
 
-# Up to so many billion parameters. docs/memory.md has the same table.
+# Up to so many billion parameters. docs/memory-python.md has the same table.
 _DENSE = {
     0.4: Geometry(30, 576, 9, 3, 49152, head_dim=64),
     2: Geometry(28, 1024, 16, 8, 151936),
