@@ -1,6 +1,6 @@
 # Written by `pytest --pin-must-pass`.
 format: 1
-version: 9
+version: 10
 portable:
 - suite/attention/test_crossings.py::test_feature[bfloat16-bare-decode]
 - suite/attention/test_crossings.py::test_feature[bfloat16-bare-prefill]
@@ -994,6 +994,35 @@ portable:
 - suite/memory/test_cures.py::test_the_cheapest_cure_fits[llama-3.1-8b-18-fa]
 - suite/memory/test_cures.py::test_the_cheapest_cure_fits[qwen3-32b-03-ctk]
 - suite/memory/test_cures.py::test_the_cheapest_cure_fits[qwen3.8-flash-next-01-np]
+- suite/memory/test_defaults.py::test_a_draft_has_its_own_microbatch_and_devices
+- suite/memory/test_defaults.py::test_a_head_file_implies_mtp
+- suite/memory/test_defaults.py::test_an_integrated_gpu_can_still_leave_a_table_on_disk[--lazy-mode on]
+- suite/memory/test_defaults.py::test_an_integrated_gpu_can_still_leave_a_table_on_disk[--load-mode mmap]
+- suite/memory/test_defaults.py::test_an_integrated_gpu_can_still_leave_a_table_on_disk[-dev MTL0]
+- suite/memory/test_defaults.py::test_an_integrated_gpu_maps_nothing_and_reads_nothing_lazily
+- suite/memory/test_defaults.py::test_drafts_that_are_rolled_back_multiply_the_state[draft-dflash-4]
+- suite/memory/test_defaults.py::test_drafts_that_are_rolled_back_multiply_the_state[draft-dspark-4]
+- suite/memory/test_defaults.py::test_drafts_that_are_rolled_back_multiply_the_state[draft-eagle3-4]
+- suite/memory/test_defaults.py::test_drafts_that_are_rolled_back_multiply_the_state[ngram-mod-1]
+- suite/memory/test_defaults.py::test_ngram_methods_reserve_logits_for_their_drafts[--spec-default --spec-ngram-mod-n-max 100-100]
+- suite/memory/test_defaults.py::test_ngram_methods_reserve_logits_for_their_drafts[--spec-type ngram-cache,ngram-simple-48]
+- suite/memory/test_defaults.py::test_ngram_methods_reserve_logits_for_their_drafts[--spec-type ngram-mod-64]
+- suite/memory/test_defaults.py::test_rocm_has_the_runtime_that_an_mi355x_showed
+- suite/memory/test_defaults.py::test_rpc_peers_come_before_the_local_card
+- suite/memory/test_defaults.py::test_shard_names_a_file_in_another_folder_or_adds_one
+- suite/memory/test_defaults.py::test_the_expert_cache_holds_no_more_than_the_experts_on_the_host
+- suite/memory/test_defaults.py::test_the_host_grows_by_its_prompt_cache_and_checkpoints[gemma-3-27b---swa-full-8192-0]
+- suite/memory/test_defaults.py::test_the_host_grows_by_its_prompt_cache_and_checkpoints[gemma-3-27b--np 2 -ctxcp 3-8192-2496]
+- suite/memory/test_defaults.py::test_the_host_grows_by_its_prompt_cache_and_checkpoints[qwen3-8b--8192-0]
+- suite/memory/test_defaults.py::test_the_host_grows_by_its_prompt_cache_and_checkpoints[qwen3-8b--cram -1-1152-0]
+- suite/memory/test_defaults.py::test_the_host_grows_by_its_prompt_cache_and_checkpoints[qwen3.8-27b--cram 0 -ctxcp 0-0-0]
+- suite/memory/test_defaults.py::test_the_host_grows_by_its_prompt_cache_and_checkpoints[qwen3.8-27b--cram 65536 -ctxcp 128-65536-76605.44]
+- suite/memory/test_defaults.py::test_the_host_grows_by_its_prompt_cache_and_checkpoints[qwen3.8-27b--np 1 -ctxcp 1 --spec-type draft-mtp-8192-149.62]
+- suite/memory/test_defaults.py::test_the_host_grows_by_its_prompt_cache_and_checkpoints[qwen3.8-27b--np 1-8192-4787.84]
+- suite/memory/test_defaults.py::test_under_fit_each_stream_gets_the_trained_context[-np 4 --fit off-5760]
+- suite/memory/test_defaults.py::test_under_fit_each_stream_gets_the_trained_context[-np 4 -c 0-23040]
+- suite/memory/test_defaults.py::test_under_fit_each_stream_gets_the_trained_context[-np 4 -kvu-5760]
+- suite/memory/test_defaults.py::test_under_fit_each_stream_gets_the_trained_context[-np 4-23040]
 - suite/memory/test_estimator.py::test_a_flag_that_is_not_modelled_is_named[--fit on]
 - suite/memory/test_estimator.py::test_a_flag_that_is_not_modelled_is_named[--lora a.gguf]
 - suite/memory/test_estimator.py::test_a_flag_that_is_not_modelled_is_named[--novel 3]
@@ -1027,6 +1056,29 @@ portable:
 - suite/memory/test_estimator.py::test_the_window_is_the_one_that_llama_cpp_takes[llama4-8192]
 - suite/memory/test_estimator.py::test_the_window_is_the_one_that_llama_cpp_takes[smallthinker-4096]
 - suite/memory/test_estimator.py::test_type_sizes_are_those_of_the_gguf_package
+- suite/memory/test_fit.py::test_a_head_that_is_not_loaded_still_counts_as_a_layer
+- suite/memory/test_fit.py::test_context_zero_forbids_a_shorter_one_and_fit_ctx_sets_the_least
+- suite/memory/test_fit.py::test_given_placement_leaves_only_the_context_to_change[--n-cpu-moe 1]
+- suite/memory/test_fit.py::test_given_placement_leaves_only_the_context_to_change[-ngl 99]
+- suite/memory/test_fit.py::test_given_placement_leaves_only_the_context_to_change[-ngl all]
+- suite/memory/test_fit.py::test_given_placement_leaves_only_the_context_to_change[-ts 1,1]
+- suite/memory/test_fit.py::test_it_chooses_as_llama_cpp_did[context-of-two-slots]
+- suite/memory/test_fit.py::test_it_chooses_as_llama_cpp_did[experts-on-three]
+- suite/memory/test_fit.py::test_it_chooses_as_llama_cpp_did[experts-on-two]
+- suite/memory/test_fit.py::test_it_chooses_as_llama_cpp_did[experts]
+- suite/memory/test_fit.py::test_it_chooses_as_llama_cpp_did[given-context]
+- suite/memory/test_fit.py::test_it_chooses_as_llama_cpp_did[layers-on-two]
+- suite/memory/test_fit.py::test_it_chooses_as_llama_cpp_did[least-context-then-layers]
+- suite/memory/test_fit.py::test_nothing_changes_from_the_byte_at_which_it_fits
+- suite/memory/test_fit.py::test_the_choice_meets_each_target_and_its_flags_repeat_it[gpt-oss-20b-1]
+- suite/memory/test_fit.py::test_the_choice_meets_each_target_and_its_flags_repeat_it[gpt-oss-20b-3]
+- suite/memory/test_fit.py::test_the_choice_meets_each_target_and_its_flags_repeat_it[qwen3-8b-1]
+- suite/memory/test_fit.py::test_the_choice_meets_each_target_and_its_flags_repeat_it[qwen3-8b-3]
+- suite/memory/test_fit.py::test_the_choice_meets_each_target_and_its_flags_repeat_it[qwen3.6-35b-a3b-1]
+- suite/memory/test_fit.py::test_the_choice_meets_each_target_and_its_flags_repeat_it[qwen3.6-35b-a3b-3]
+- suite/memory/test_fit.py::test_the_choice_meets_each_target_and_its_flags_repeat_it[qwen3.8-27b-1]
+- suite/memory/test_fit.py::test_the_choice_meets_each_target_and_its_flags_repeat_it[qwen3.8-27b-3]
+- suite/memory/test_fit.py::test_without_a_gpu_the_context_suits_the_ram
 - suite/memory/test_log_reader.py::test_a_command_keeps_only_what_sizes_memory
 - suite/memory/test_log_reader.py::test_a_dry_run_is_no_load[no_alloc = 1]
 - suite/memory/test_log_reader.py::test_a_dry_run_is_no_load[vocab_only = 1]
@@ -1073,6 +1125,17 @@ portable:
 - suite/memory/test_log_reader.py::test_what_was_refused[overcome]
 - suite/memory/test_log_reader.py::test_what_was_refused[rocm]
 - suite/memory/test_log_reader.py::test_what_was_refused[vulkan]
+- suite/memory/test_planned_machines.py::test_a_card_too_small_to_help_is_left_out
+- suite/memory/test_planned_machines.py::test_every_card_fits_and_one_more_never_gives_a_worse_plan[gpt-oss-20b-cuda]
+- suite/memory/test_planned_machines.py::test_every_card_fits_and_one_more_never_gives_a_worse_plan[gpt-oss-20b-mixed]
+- suite/memory/test_planned_machines.py::test_every_card_fits_and_one_more_never_gives_a_worse_plan[llama-3.1-8b-cuda]
+- suite/memory/test_planned_machines.py::test_every_card_fits_and_one_more_never_gives_a_worse_plan[llama-3.1-8b-mixed]
+- suite/memory/test_planned_machines.py::test_every_card_fits_and_one_more_never_gives_a_worse_plan[qwen3.8-27b-cuda]
+- suite/memory/test_planned_machines.py::test_every_card_fits_and_one_more_never_gives_a_worse_plan[qwen3.8-27b-mixed]
+- suite/memory/test_planned_machines.py::test_known_ram_limits_what_the_host_adds_later
+- suite/memory/test_planned_machines.py::test_on_one_pool_the_checkpoints_that_are_allowed_fit
+- suite/memory/test_planned_machines.py::test_the_python_interface_limits_a_pool_too
+- suite/memory/test_planned_machines.py::test_the_shortfall_of_several_cards_is_what_each_lacks
 - suite/memory/test_planner_properties.py::test_a_catalog_plans_flags_give_its_price[gemma-3-27b]
 - suite/memory/test_planner_properties.py::test_a_catalog_plans_flags_give_its_price[glm-4.7-flash]
 - suite/memory/test_planner_properties.py::test_a_catalog_plans_flags_give_its_price[gpt-oss-20b]
