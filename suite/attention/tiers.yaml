@@ -4,6 +4,7 @@ smoke:
 - test_features.py::test_scoring[sinks-16-segments]
 - test_features.py::test_head_size[72]
 - test_features.py::test_targets_fp8_format[cdna4]
+- test_long_contexts.py::test_all_64_segments_hold_keys
 - test_numerics.py::test_masked_keys_lose_to_any_score[float16-16-segments]
 - test_numerics.py::test_result_is_rounded_once[float16-16-segments]
 - test_numerics.py::test_whole_range_of_the_type[bfloat16-one-pass]

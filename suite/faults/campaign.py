@@ -2,6 +2,7 @@
 
 import tempfile
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from itertools import islice
 from pathlib import Path
 
@@ -27,7 +28,7 @@ class Campaign:
         self._pool.shutdown(cancel_futures=True)
 
     def try_named(self, faults):
-        trials = list(self._pool.map(self._try, faults))
+        trials = list(self._pool.map(partial(self._try, is_named=True), faults))
         for fault, trial in zip(faults, trials, strict=True):
             if trial is None:
                 raise BrokenTrial(f"the fault {fault.name} does not compile")
@@ -40,18 +41,17 @@ class Campaign:
             trials += self._pool.map(self._try, batch)
         return [trial for trial in trials if trial], trials.count(None)
 
-    def _try(self, fault):
+    def _try(self, fault, is_named=False):
         with tempfile.TemporaryDirectory(prefix="infercts-fault-") as name:
             fault.plant(folder := Path(name))
-            if fault.file.endswith("_kernel.py") and not compiles(folder, fault):
+            # That a named fault compiles is shown by the whole campaign.
+            must_compile = fault.file.endswith("_kernel.py") and not (self._smoke and is_named)
+            if must_compile and not compiles(folder, fault):
                 return None
-            cases, options, large = fault.cases, ("-m", fault.marker or "not advisory"), fault.large
+            cases, marker, large = fault.cases, fault.marker or "not advisory", fault.large
             if self._smoke:
-                cases, options, large = (
-                    [fault.subject, "common"],
-                    ("-m", f"smoke and {fault.subject}"),
-                    False,
-                )
+                cases, marker, large = [*cases, "common"], f"smoke and {fault.subject}", False
+            options = "-m", marker
             catch = self._first_catch(folder, cases, options, large)
             if catch:
                 self._catching.add((catch.case.removeprefix("suite/"), options, large))
