@@ -52,7 +52,7 @@ def _resumed(job: Job, before: Result) -> Job:
         resumed=[*before.resumed, Resumption(started=now(), finished_before=finished)],
     )
     seed = before.stack.search_seed
-    arguments = [f"--hypothesis-seed={seed}"] * (seed is not None) + list(job.arguments)
+    arguments = [*job.arguments, *[f"--hypothesis-seed={seed}"] * (seed is not None)]
     objection = _objection(before, job.folder)
     return dataclasses.replace(job, opening=opening, arguments=arguments, objection=objection)
 

@@ -23,6 +23,7 @@ ALL_PASS = dict.fromkeys(("1", "4x2", "8x1"), "passed")
         "import-fails": ("import not_built", 2, "No module named 'not_built'"),
         "misnamed": ("paged_attn = print", 2, "`paged_attn` looks like `paged_attention`"),
         "exits": ("ctypes.CDLL(None).exit(0)", 10, "status 0 as it loaded the backend"),
+        "hangs": ("time.sleep(600)", 10, "Timeout"),
         "crashes": ("ctypes.string_at(0)", 10, "(Segmentation fault) as it loaded the backend"),
     },
 )
@@ -30,7 +31,7 @@ def test_backend_that_does_not_load_leaves_a_red_result(try_backend, tmp_path, b
     source, status, cause = broken
     (tmp_path / "out").mkdir()
     (tmp_path / "out" / "junit.xml").write_text("last night's")
-    run = try_backend(source)
+    run = try_backend(source, passed_on=["--build-timeout=3"] * ("sleep" in source))
     assert (run.returncode, run.result["verdict"]) == (status, "incomplete")
     assert cause in run.result["problems"][0]
     assert cause in run.stdout
@@ -122,15 +123,17 @@ def test_backend_keeps_its_torch_settings_to_itself(monkeypatch):
     monkeypatch.setattr("infercts.harness.cases.isolation._left_by_backend", {})
 
     def settings():
-        return torch.empty(0).dtype, torch.empty(0).device.type, torch.is_grad_enabled()
+        made, tf32 = torch.empty(0), torch.backends.cuda.matmul.allow_tf32
+        return made.dtype, made.device.type, torch.is_grad_enabled(), tf32
 
     usual = settings()
     with backends_settings():
         torch.set_default_dtype(torch.bfloat16)
         torch.set_default_device("meta")
         torch.set_grad_enabled(False)
+        torch.backends.cuda.matmul.allow_tf32 = True
     backend = IsolatedBackend(type("Backend", (), {"topk": settings}))
-    assert (backend.topk(), settings()) == ((torch.bfloat16, "meta", False), usual)
+    assert (backend.topk(), settings()) == ((torch.bfloat16, "meta", False, True), usual)
     assert backend.called == {"topk"}
 
 

@@ -5,7 +5,7 @@ The backend still finds them as it left them, since its kernels may rely on that
 
 import functools
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any
 
 import torch
@@ -29,11 +29,26 @@ def _autocast(device: str) -> tuple[Callable[[], Any], Callable[[Any], Any]]:
     )
 
 
-def _precision(backend: Any) -> tuple[Callable[[], Any], Callable[[Any], Any]]:
-    return (
-        functools.partial(getattr, backend, "fp32_precision"),
-        functools.partial(setattr, backend, "fp32_precision"),
-    )
+# From torch 2.9 each library has a setting of its own, which must agree with the overall one.
+_MATMULS: list[Any] = [
+    matmul
+    for matmul in (torch.backends.cuda.matmul, getattr(torch.backends.mkldnn, "matmul", None))
+    if hasattr(matmul, "fp32_precision")
+]
+
+
+def _matmul_precision() -> list[str | None]:
+    overall = None
+    with suppress(RuntimeError):  # if they disagree
+        overall = torch.get_float32_matmul_precision()
+    return [overall, *(matmul.fp32_precision for matmul in _MATMULS)]
+
+
+def _set_matmul_precision(settings: list[str | None]) -> None:
+    if settings[0]:
+        torch.set_float32_matmul_precision(settings[0])
+    for matmul, precision in zip(_MATMULS, settings[1:], strict=True):
+        matmul.fp32_precision = precision
 
 
 # How each setting is read and written.
@@ -45,11 +60,7 @@ _SETTINGS: list[tuple[Callable[[], Any], Callable[[Any], Any]]] = [
     (_flushes_denormals, torch.set_flush_denormal),
     _autocast("cpu"),
     _autocast("cuda"),
-    *(
-        _precision(backend)
-        for backend in (torch.backends.cuda.matmul, getattr(torch.backends.mkldnn, "matmul", None))
-        if hasattr(backend, "fp32_precision")  # from torch 2.9
-    ),
+    (_matmul_precision, _set_matmul_precision),
 ]
 _left_by_backend: dict[int, Any] = {}  # by place in _SETTINGS, where it differs from the suite's
 

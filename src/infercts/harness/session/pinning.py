@@ -15,7 +15,12 @@ from infercts.targets import FOLDER_VARIABLE
 
 def check_usage(run: Run) -> None:
     option = run.config.option
-    if not run.whole_suite or getattr(option, "tx", None) or option.allocator_logs:
+    if (
+        not run.whole_suite
+        or getattr(option, "tx", None)
+        or option.allocator_logs
+        or option.command
+    ):
         raise pytest.UsageError(f"run `{PIN_COMMAND}` with no other argument")
     if os.environ.get(FOLDER_VARIABLE):
         raise pytest.UsageError(f"only built-in targets are pinned: unset {FOLDER_VARIABLE}")

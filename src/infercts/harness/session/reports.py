@@ -6,6 +6,7 @@ import stat
 import sys
 import warnings
 from collections.abc import Generator
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -34,7 +35,7 @@ def pytest_runtest_call(item: pytest.Item) -> Generator[None]:
     finally:
         if item.config.option.capture == "fd":
             for stream in sys.stdout, sys.stderr:
-                if not stream.closed:
+                with suppress(AttributeError, ValueError):  # the backend may have replaced it
                     stream.flush()
             _shorten(1)
             _shorten(2)

@@ -1,9 +1,12 @@
 """What one pytest session tests, and how it was asked for."""
 
+import faulthandler
 import os
 import sys
+import warnings
 from dataclasses import dataclass
 from functools import cached_property
+from pathlib import Path
 from typing import Any
 
 import msgspec
@@ -14,7 +17,7 @@ from infercts.errors import InputError
 from infercts.harness.cases.isolation import backends_settings
 from infercts.harness.cases.machine import Machine, this_machine
 from infercts.harness.cases.setup import Setup
-from infercts.harness.cases.watchdog import Watchdog
+from infercts.harness.cases.watchdog import BUILD_TIMEOUT, Watchdog
 from infercts.harness.session import events, option_values
 from infercts.harness.session.asking import (
     REHEARSED_BY_DEFAULT,
@@ -79,13 +82,13 @@ class Run:
             time_budget=option_values.time_budget(option),
             without=option_values.conditions_off(option),
             example=option_values.example(option),
-            watchdog=option_values.watchdog(option, machine),
+            watchdog=(watchdog := option_values.watchdog(option, machine)),
             files=(
                 msgspec.json.decode(given["files"], type=Files)
                 if given
                 else option_values.read_files(config, machine)
             ),
-            backend=_loaded(option.backend),
+            backend=_loaded(option.backend, watchdog),
         )
 
     def for_workers(self) -> dict[str, Any]:
@@ -172,11 +175,14 @@ class Run:
 RUN = pytest.StashKey[Run]()
 
 
-def _loaded(name: str) -> Backend:
+def _loaded(name: str, watchdog: Watchdog) -> Backend:
     events.send(Loading())
-    here = os.getcwd()  # noqa: PTH109
+    here = Path.cwd()
+    if events.is_connected():  # the command then says that it hung
+        faulthandler.dump_traceback_later(watchdog.limits[BUILD_TIMEOUT], exit=True, file=2)
     try:
-        with backends_settings():
+        with backends_settings(), warnings.catch_warnings():
             return load_backend(os.path.expanduser(name))  # noqa: PTH111
     finally:
+        faulthandler.cancel_dump_traceback_later()
         os.chdir(here)  # workers start here, and look for the backend here
