@@ -14,6 +14,7 @@ from infercts.protocol import OPERATIONS, Condition, Needs
 from infercts.results.records import Outcome
 from suite.common.axes import Axis
 from suite.common.case import Case, Context
+from suite.common.inputs import inputs_of
 from suite.common.workloads import Workload
 
 _MOST_DRAWS = 20
@@ -102,6 +103,7 @@ def check(
         rig.require(other, needs(case))
         conditions = rig.applicable(other, conditions)
     rig.require(scenario.name, case.needs)
+    rig.inputs = inputs_of(case)
     steps = scenario.steps_of(case, rig.seed, context)
     instead = partial(check, rig, scenario, smaller) if smaller else None
     rig.trial(scenario.name, case, steps, conditions, large=large or case.is_large, smaller=instead)

@@ -6,6 +6,7 @@ from collections.abc import Iterable
 import msgspec
 from msgspec.structs import replace
 
+from infercts.results.causes import without_idle_inputs
 from infercts.results.records import Case, Evidence, Outcome, Result, Stack
 from infercts.results.verdict import judged
 
@@ -141,7 +142,7 @@ class Journal:
         """`seconds` have passed since the run was started or resumed."""
         cases = self.planned | self.finished
         stack, *others = self.stacks or [self.header.stack]
-        return judged(
+        result = judged(
             replace(
                 self.header,
                 seconds=round(self.header.seconds + seconds, 1),
@@ -152,3 +153,4 @@ class Journal:
                 cases=[cases[case_id] for case_id in sorted(cases)],
             )
         )
+        return without_idle_inputs(result)

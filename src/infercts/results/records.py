@@ -136,6 +136,26 @@ class Example(Struct, kw_only=True):
         return f"--example={json.encode(self.input).decode()}"
 
 
+class WrongMap(Struct, kw_only=True):
+    """Where a tensor is wrong. Its first dimension gives the rows, and all others the columns."""
+
+    name: str
+    shape: list[int]
+    wrong_rows: int
+    wrong_columns: int
+    # A word for each band of rows. In a cell no element is wrong (.), some are (+), or all (#).
+    cells: Annotated[str, Meta(pattern=r"^[.+#]{1,64}( [.+#]{1,64}){0,63}$")]
+
+
+class Clues(Struct, kw_only=True, omit_defaults=True):
+    """By which a failure is grouped with others."""
+
+    symptom: str
+    size: int  # bytes of the case's tensors
+    needs: list[str] | None = None  # the serving conditions that it needs; None if not known
+    map: WrongMap | None = None
+
+
 class Case(Struct, kw_only=True, omit_defaults=True):
     id: str
     outcome: Outcome
@@ -145,7 +165,9 @@ class Case(Struct, kw_only=True, omit_defaults=True):
     model: str | None = None  # the --model whose shapes it has
     operation: str | None = None  # None for a case that calls no backend
     traits: dict[str, str] = {}  # of a crossing: its class on each of the operation's axes
+    inputs: str = ""  # its features, sizes and fields; kept only where they may explain a failure
     failure: FailureKind | None = None
+    clues: Clues | None = None
     evidence: Evidence | None = None
     arch: str | None = None  # of the GPU that it ran on
     stack: int = 0  # its place in `Result.all_stacks`

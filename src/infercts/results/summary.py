@@ -4,13 +4,14 @@ from collections import Counter
 from collections.abc import Sequence
 
 from infercts.protocol import OPERATIONS
+from infercts.results.causes import Cause, causes
 from infercts.results.records import NOT_TESTED, Case, Claim, Outcome, Result, Stack, Verdict
 from infercts.results.requirements import unmet_in_run
 from infercts.results.text import circumstances, claim_line, counts, one_line, printable
 from infercts.results.verdict import tally
 from infercts.results.waivers import describe
 
-_MOST_FAILURES, _MOST_REASONS = 10, 12
+_MOST_CAUSES, _MOST_OTHERS, _MOST_REASONS = 10, 3, 12
 
 
 def opening(stack: Stack) -> list[str]:
@@ -39,11 +40,33 @@ def quick_rehearsal(targets: Sequence[str]) -> list[str]:
 
 
 def failures(result: Result) -> list[str]:
-    failed = [case for case in result.cases if case.outcome.is_failure and not case.is_excused]
-    lines = [line for case in failed[:_MOST_FAILURES] for line in ("", *_account(case))]
-    if (more := len(failed) - _MOST_FAILURES) > 0:
-        lines += ["", f"{more} more cases failed."]
-    return [printable(line) for line in lines]
+    """Each likely cause, with its smallest case in full."""
+    found, lines = causes(result.cases), []
+    for number, cause in enumerate(found[:_MOST_CAUSES], 1):
+        smallest, *others = cause.cases
+        lines += ["", *_heading(number, cause), *["The smallest:"] * bool(others)]
+        lines += _account(smallest) + [f"Likewise: {case.id}" for case in others[:_MOST_OTHERS]]
+        if (more := len(others) - _MOST_OTHERS) > 0:
+            lines.append(f"Likewise: {more} more")
+    return [printable(line) for line in lines + _further(found)]
+
+
+def failures_in_short(result: Result) -> list[str]:
+    """For plain pytest, which has printed every failure in full."""
+    found, lines = causes(result.cases), []
+    for number, cause in enumerate(found[:_MOST_CAUSES], 1):
+        lines += [*_heading(number, cause), f"  The smallest: {cause.cases[0].id}"]
+    return [printable(line) for line in [""] * bool(lines) + lines + _further(found)]
+
+
+def _heading(number: int, cause: Cause) -> list[str]:
+    return [f"Likely cause {number}, {cause.title}", *(f"  {line}" for line in cause.evidence)]
+
+
+def _further(found: list[Cause]) -> list[str]:
+    rest = found[_MOST_CAUSES:]
+    count = sum(len(cause.cases) for cause in rest)
+    return ["", f"{count} more cases failed, in {len(rest)} more groups."] if rest else []
 
 
 def _account(case: Case) -> list[str]:

@@ -1,6 +1,7 @@
 """Comparisons that name the worst element."""
 
 from collections.abc import Callable
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
@@ -8,8 +9,21 @@ from torch import Tensor
 Locator = Callable[[tuple[int, ...]], str]
 
 
+@dataclass(frozen=True)
+class Compared:
+    name: str
+    got: Tensor
+    want: Tensor
+    bound: Tensor | None  # None where they must be identical
+    wrong: Tensor  # a mask
+
+
 class Mismatch(AssertionError):
     """A backend did the wrong thing."""
+
+    def __init__(self, message: str = "", compared: Compared | None = None) -> None:
+        super().__init__(message)
+        self.compared = compared
 
 
 def first_true(mask: Tensor) -> tuple[int, ...]:
@@ -47,7 +61,8 @@ def assert_within(
             f"{int((ratio > 1).sum())} of {ratio.numel()} elements are out of bounds. The worst is "
             f"{_element(name, worst, locate)}:\n"
             f"  got {float(got[worst]):.8g}, expected {float(want[worst]):.8g}, "
-            f"bound {float(bound[worst]):.3g}{excess}"
+            f"bound {float(bound[worst]):.3g}{excess}",
+            Compared(name, got, want, bound, ratio > 1),
         )
     return float(ratio[worst])
 
@@ -65,5 +80,6 @@ def assert_identical(name: str, got: Tensor, want: Tensor, locate: Locator | Non
         raise Mismatch(
             f"{int(differs.sum())} of {differs.numel()} elements differ. The first is "
             f"{_element(name, first, locate)}:\n"
-            f"  got {got[first].item()}, expected {want[first].item()}, bound 0 (exact)"
+            f"  got {got[first].item()}, expected {want[first].item()}, bound 0 (exact)",
+            Compared(name, got, want, None, differs),
         )

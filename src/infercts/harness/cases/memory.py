@@ -114,7 +114,7 @@ class Buffer:
     """A tensor on the device, with a compact image on the host of what its rows should hold."""
 
     def __init__(self, values: Tensor, layout: Layout, device: torch.device, fill: int) -> None:
-        self._outermost = layout.outermost
+        self._outermost, self.size = layout.outermost, values.nbytes
         values = self._turned(values)
         rows, item = len(values), values.element_size()
         self._dtype, self._shape = values.dtype, values.shape

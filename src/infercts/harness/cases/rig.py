@@ -13,7 +13,8 @@ import torch
 
 from infercts.harness.cases import booking
 from infercts.harness.cases.checks import Mismatch
-from infercts.harness.cases.diagnosis import describe_error, explain, needed_conditions
+from infercts.harness.cases.clues import clues_of
+from infercts.harness.cases.diagnosis import describe_error, explain, names, needed_conditions
 from infercts.harness.cases.isolation import IsolatedBackend
 from infercts.harness.cases.launches import watching_launches
 from infercts.harness.cases.memory import NoRoom, NotBooked
@@ -23,7 +24,7 @@ from infercts.harness.cases.steps import Steps, run_steps
 from infercts.protocol import Condition, Needs, Scope, Unsupported
 from infercts.protocol.conditions import Conditions, possible
 from infercts.results.builds import Build
-from infercts.results.records import Evidence, Example, FailureKind, Outcome
+from infercts.results.records import Clues, Evidence, Example, FailureKind, Outcome
 
 Result = TypeVar("Result")
 _REFUSALS = Unsupported, pytest.skip.Exception, pytest.xfail.Exception
@@ -41,6 +42,7 @@ class CaseFailure(AssertionError):
     def __init__(self, message: str = "", kind: FailureKind = FailureKind.WRONG_RESULT) -> None:
         super().__init__(message)
         self.kind = kind
+        self.clues: Clues | None = None
 
 
 class Rig:
@@ -56,6 +58,7 @@ class Rig:
         # For the case's record.
         self.operation: str | None = None
         self.traits: dict[str, str] = {}  # a crossing's class on each axis
+        self.inputs = ""  # of the case that was checked last
         self.evidence = Evidence.SILICON if setup.machine.card else Evidence.CPU
         self.bound_used: float | None = None
         self.kernels: set[str] = set()  # the Triton kernels that the backend launched
@@ -63,6 +66,7 @@ class Rig:
         self.figures: dict[str, float] = {}
         self.example: Example | None = None  # the input that a property tried last
         self.skipped_as = Outcome.SKIPPED
+        self._size = 0  # bytes of the last attempt's tensors
 
     def skip(self, outcome: Outcome, reason: str) -> NoReturn:
         self.skipped_as = outcome
@@ -130,6 +134,7 @@ class Rig:
             is_wrong = isinstance(problem, Mismatch)
             what = str(problem) if is_wrong else describe_error(problem)
             kind = FailureKind.WRONG_RESULT if is_wrong else FailureKind.ERROR
+            clues = clues_of(problem, self._size)
         else:
             assert checks, "a case with no step cannot fail"
             used = [fraction for fraction in (*checks, self.bound_used) if fraction is not None]
@@ -139,7 +144,9 @@ class Rig:
         if what is None and smaller:
             smaller()
         else:
-            raise CaseFailure(f"{case}\n{what}\n{self._diagnose(steps, conditions)}", kind)
+            failure = CaseFailure(f"{case}\n{what}\n{self._diagnose(steps, conditions, clues)}", kind)
+            failure.clues = clues
+            raise failure
 
     def _stages(self, conditions: Conditions) -> list[Callable[[], Stage]]:
         """One for each turn. In later ones rows are outermost, and the farthest must be real."""
@@ -149,7 +156,11 @@ class Rig:
 
     def _attempt(self, steps: Steps, conditions: Conditions) -> list[float | None]:
         def run(new_stage: Callable[[], Stage]) -> list[float | None]:
-            return list(run_steps(new_stage(), steps))
+            stage = new_stage()
+            try:
+                return list(run_steps(stage, steps))
+            finally:
+                self._size = sum(buffer.size for buffer in stage.buffers.values())
 
         turns = [self.when_there_is_room(partial(run, new)) for new in self._stages(conditions)]
         return [fraction for checks in turns for fraction in checks]
@@ -172,7 +183,7 @@ class Rig:
             time.sleep(shortages > 1)
         return work()
 
-    def _diagnose(self, steps: Steps, conditions: Conditions) -> str:
+    def _diagnose(self, steps: Steps, conditions: Conditions, clues: Clues) -> str:
         def fails(under: Conditions) -> bool:
             try:
                 self._attempt(steps, possible(under, on_gpu=self.machine.card is not None))
@@ -187,6 +198,6 @@ class Rig:
         if not self.machine.is_broken():
             needed = needed_conditions(fails, conditions, self.setup.last_diagnosis)
             if not self.machine.is_broken():
-                self.setup.last_diagnosis = needed
+                self.setup.last_diagnosis, clues.needs = needed, names(needed)
                 return explain(needed)
         return "The device is left in an error state, so no serving condition was tried alone."

@@ -216,7 +216,7 @@ class Recorder:
             is_dry = option.collectonly or option.setuponly or option.setupplan
             if not (events.is_connected() or is_dry or exitstatus == pytest.ExitCode.USAGE_ERROR):
                 result = self._journal.result(time.monotonic() - self._clock)
-                self._say(summary.closing(result))
+                self._say(summary.failures_in_short(result) + summary.closing(result))
                 session.exitstatus = self._status(result, exitstatus)
         finally:
             interrupts.restore()

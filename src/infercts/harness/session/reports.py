@@ -81,6 +81,7 @@ def pytest_runtest_makereport(
         _add_facts(case, item, rig)
         if not is_selftest:
             case.example = rig.example if rig else None
+            case.clues = getattr(raised.value, "clues", None) if raised else None
             case.rerun = rerun_command(run, item.nodeid, *(rig.rerun_options if rig else []))
             case.reason = report.longrepr = f"{item.nodeid}\n{text}\nRerun: {case.rerun}"
             case.output = (
@@ -129,7 +130,7 @@ def _add_facts(case: Case, item: pytest.Item, rig: Rig | None) -> None:
     figures = {name: x for name, x in item.user_properties if isinstance(x, int | float)}
     if rig:
         figures.update(rig.figures)
-        case.bound_used, case.traits = rig.bound_used, rig.traits
+        case.bound_used, case.traits, case.inputs = rig.bound_used, rig.traits, rig.inputs
         case.builds = [
             msgspec.structs.replace(build, problem=build.problem and bounded(build.problem))
             for build in rig.builds

@@ -6,6 +6,7 @@ from collections.abc import Iterable
 import jinja2
 
 from infercts.protocol import OPERATIONS
+from infercts.results.causes import causes
 from infercts.results.records import NOT_TESTED, Case, Evidence, Outcome, Result, Verdict
 from infercts.results.report import plots
 from infercts.results.requirements import unmet_in_run
@@ -13,7 +14,7 @@ from infercts.results.summary import needs_not_tested
 from infercts.results.text import bounded, circumstances, counts, printable
 from infercts.results.waivers import describe, listed
 
-_MOST_FAILURES, _MOST_REASONS, _MOST_CHARACTERS = 300, 30, 4000
+_MOST_CAUSES, _MOST_FAILURES, _MOST_REASONS, _MOST_CHARACTERS = 100, 300, 30, 4000
 _MEANINGS = {
     Verdict.CONFORMANT: "The whole must-pass list passed on the target's silicon.",
     Verdict.PARTIAL: "Everything in the backend's scope passed on the target's silicon.",
@@ -27,7 +28,7 @@ _COLUMNS = ["on the card", "on the CPU", "compiled", "host-only", "failed", "wai
 _COLUMN_OF = {Evidence.SILICON: "on the card", Evidence.COMPILED: "compiled"}
 
 
-def as_html(result: Result) -> str:
+def template(name: str) -> jinja2.Template:
     pages = jinja2.Environment(
         loader=jinja2.PackageLoader(__name__, "."),
         autoescape=True,
@@ -35,13 +36,21 @@ def as_html(result: Result) -> str:
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    failures = [case for case in result.cases if case.outcome.is_failure or case.waived]
+    pages.globals.update(extent=plots.extent, runs=plots.runs)
+    return pages.get_template(name)
+
+
+def as_html(result: Result) -> str:
+    groups = causes(result.cases)[:_MOST_CAUSES]
+    shown = [(cause, cause.cases[: _MOST_FAILURES // len(groups)]) for cause in groups]
+    waived = [case for case in result.cases if case.is_excused][:_MOST_FAILURES]
+    failure_count = sum(case.outcome.is_failure or case.is_excused for case in result.cases)
     idle = Counter(
         (case.outcome.value, case.reason or "")
         for case in result.cases
         if _column(case) == "not run"
     )
-    page = pages.get_template("page.html").render(
+    page = template("page.html").render(
         result=result,
         meaning=_MEANINGS[result.verdict],
         circumstances=circumstances(result),
@@ -52,8 +61,10 @@ def as_html(result: Result) -> str:
         operations=OPERATIONS,
         columns=_COLUMNS,
         subjects=_by_subject(result.cases),
-        failures=sorted(failures, key=lambda case: case.is_excused)[:_MOST_FAILURES],
-        failure_count=len(failures),
+        causes=shown,
+        waived=waived,
+        failure_count=failure_count,
+        left_out=failure_count - len(waived) - sum(len(cases) for _, cases in shown),
         idle=idle.most_common(_MOST_REASONS),
         idle_count=idle.total(),
         margins=plots.margins(result.cases),

@@ -1,11 +1,12 @@
 """What the report's plots show. Each is empty where a result has no such figures."""
 
 import math
+import re
 from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-from infercts.results.records import Case, Outcome
+from infercts.results.records import Case, Outcome, WrongMap
 
 _BINS, _MOST_BARS, _MOST_POINTS = 20, 60, 1500
 
@@ -89,3 +90,14 @@ def memory(cases: Iterable[Case]) -> Scatter | None:
     ticks = {10.0**power: (power - low) / (high - low) for power in range(low, high + 1)}
     reach = max(math.ceil(abs(points[0].error) * 100), 1) / 100
     return Scatter(points[:_MOST_POINTS], len(points), ticks, reach)
+
+
+def extent(wrong: WrongMap) -> tuple[int, int]:
+    """Rows and columns. A vector is one row."""
+    rows, *others = wrong.shape if wrong.shape[1:] else [1, *wrong.shape]
+    return rows, math.prod(others)
+
+
+def runs(band: str) -> list[tuple[int, int, str]]:
+    """The start, length and mark of each stretch of wrong cells."""
+    return [(run.start(), len(run[0]), run[0][0]) for run in re.finditer(r"\++|#+", band)]
