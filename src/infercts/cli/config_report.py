@@ -1,6 +1,5 @@
 """A file of several models as `infercts estimate` shows it: each, then those loaded together."""
 
-from collections import Counter
 from collections.abc import Mapping
 from functools import reduce
 
@@ -13,6 +12,7 @@ from infercts.cli.launch_report import (
 )
 from infercts.errors import InputError
 from infercts.memory.configs.command import Config
+from infercts.memory.planning.cards import Card
 from infercts.memory.startup import Machine, Started, start
 from infercts.memory.units import mib
 from infercts.memory.usage import Usage
@@ -38,6 +38,11 @@ def report_config(config: Config, machine: Machine, in_json: bool) -> int:
     cards = {card.device: card for card in machine.cards}
     is_pool = any(one.fitted.launch.integrated for one in priced.values())
     together = _heaviest_sets(config, priced)
+
+    def known(names: list[str]) -> tuple[dict[str, Card], Machine]:
+        """No room is promised to a set of which only a part is priced."""
+        return (cards, machine) if priced.keys() >= set(names) else ({}, Machine())
+
     if in_json:
         sums = [
             {
@@ -46,7 +51,7 @@ def report_config(config: Config, machine: Machine, in_json: bool) -> int:
                 "device_mib": {device: mib(size) for device, size in usage.devices.items()},
                 "host_mib": mib(usage.host),
                 "host_peak_mib": mib(usage.host_peak),
-                **room_as_json(usage, cards, machine, is_pool),
+                **room_as_json(usage, *known(names), is_pool),
             }
             for names, usage in together
         ]
@@ -71,7 +76,7 @@ def report_config(config: Config, machine: Machine, in_json: bool) -> int:
         lines.append(
             f"Host: {in_mib(usage.host)} resident, and up to {in_mib(usage.host_peak)} in use"
         )
-        say(*(f"  {line}" for line in lines + room_described(usage, cards, machine, is_pool)))
+        say(*(f"  {line}" for line in lines + room_described(usage, *known(names), is_pool)))
     if any(len(names) > 1 for names, _ in together) and any(o.is_fitted for o in priced.values()):
         say("Note: each model is fitted to empty cards; one that loads beside others gets less")
     return _SOME_NOT_PRICED * bool(errors)
@@ -79,7 +84,7 @@ def report_config(config: Config, machine: Machine, in_json: bool) -> int:
 
 def _heaviest_sets(config: Config, priced: Mapping[str, Started]) -> list[tuple[list[str], Usage]]:
     """The worst case for each device, for the host, and for all of them at once."""
-    usages = {name: Usage(Counter()) for name in config.commands}
+    usages = {name: Usage() for name in config.commands}
     usages |= {name: Usage.of(one, one.outside_names) for name, one in priced.items()}
     devices = sorted({device for usage in usages.values() for device in usage.devices})
     measures = [{name: usage.devices[d] for name, usage in usages.items()} for d in devices]

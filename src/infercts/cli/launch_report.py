@@ -101,8 +101,11 @@ def room_described(
         where = "the host" if name == HOST_NAME else f"{name} ({in_mib(cards[name].usable)})"
         if spare >= 0:
             lines.append(f"Fits {where}, with {in_mib(spare)} to spare.")
-        elif at_load[name] < 0:
-            lines.append(f"Does not fit {where}: it is short by {in_mib(-at_load[name])}.")
+        elif (short := -at_load[name]) > 0:
+            card = cards.get(name)
+            kept_back = card.reported - card.usable if card and card.reported else 0
+            verdict = "May not fit" if short <= usage.margins[name] + kept_back else "Does not fit"
+            lines.append(f"{verdict} {where}: it is short by {in_mib(short)}.")
         else:
             lines.append(
                 f"Loads on {where}, but long use can overrun it by {in_mib(-spare)}: "

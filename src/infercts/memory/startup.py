@@ -52,7 +52,13 @@ def start(name: str | None, command: Command, machine: Machine) -> Started:
     inherited = inherited_by(command, warnings)
     notes += [f"{source} adds {shlex.join(words)}" for source, words in inherited.items()]
     words = [word for flags in (*inherited.values(), command.flags) for word in flags]
-    visible = _visible(command, machine.cards)
+    visible = None
+    if chosen := _chosen_gpus(command):
+        variable, gpus = chosen
+        if machine.cards and len(gpus) != len(machine.cards) and not all(map(str.isdecimal, gpus)):
+            warnings.append(f"{variable} has UUIDs, which cannot be matched to the cards given")
+            machine = replace(machine, cards=())
+        visible = _visible(variable, gpus, machine.cards)
     if visible == {}:
         words = ["-dev", "none", *words]
     launch, flag_warnings = read_flags(words, list(visible or (c.device for c in machine.cards)))
@@ -90,22 +96,25 @@ def start(name: str | None, command: Command, machine: Machine) -> Started:
     return Started(files, fitted, bool(free and launch.fit), cards, outside, notes, warnings)
 
 
-def _visible(command: Command, cards: Sequence[Card]) -> dict[str, str] | None:
-    """Where the command picks its GPUs by a variable: the server's name for each, and ours."""
+def _chosen_gpus(command: Command) -> tuple[str, list[str]] | None:
+    """Where the command picks its GPUs by a variable: its name, and their numbers or UUIDs."""
     variable = next((name for name in _VISIBLE if name in command.variables), None)
     if not variable or command.variables[variable] == "all":
         return None
-    chosen = [n for n in re.findall(r"[^,\s\"']+", command.variables[variable]) if n != "-1"]
-    if not cards or not chosen:
+    chosen = re.findall(r"[^,\s\"']+", command.variables[variable])
+    return variable, [gpu for gpu in chosen if gpu != "-1"]
+
+
+def _visible(variable: str, chosen: list[str], cards: Sequence[Card]) -> dict[str, str]:
+    """The server's name for each, and the machine's. UUIDs are taken in the cards' order."""
+    if not cards:
         backend = _VISIBLE[variable]
-        return {f"{backend}{index}": f"{backend}{number}" for index, number in enumerate(chosen)}
-    for number in chosen:
-        if number not in map(str, range(len(cards))):
-            raise InputError(
-                f"{variable} names GPU {number}, and the cards given are numbered 0 to "
-                f"{len(cards) - 1}"
-            )
-    picked = [cards[int(number)] for number in chosen]
+        return {f"{backend}{n}": backend * gpu.isdecimal() + gpu for n, gpu in enumerate(chosen)}
+    picked = []
+    for index, gpu in enumerate(chosen):
+        if (number := int(gpu[:9]) if gpu.isdecimal() else index) >= len(cards):
+            raise InputError(f"{variable} names GPU {gpu}, which is beyond the cards given")
+        picked.append(cards[number])
     return {seen.device: card.device for seen, card in zip(numbered(picked), picked, strict=True)}
 
 

@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Mapping
 
-from msgspec import Struct
+from msgspec import Struct, field
 
 from infercts.memory.launch import backend_of
 from infercts.memory.planning.cards import Card
@@ -13,7 +13,8 @@ HOST_NAME = "host"
 
 
 class Usage(Struct, frozen=True):
-    devices: Counter[str]
+    devices: Counter[str] = field(default_factory=Counter)
+    margins: Counter[str] = field(default_factory=Counter)  # which are part of `devices`
     host: int = 0  # after the load
     host_peak: int = 0  # with the prompt cache and the checkpoints full
 
@@ -22,11 +23,15 @@ class Usage(Struct, frozen=True):
         """`names` has the machine's name for each device, where that is not the server's."""
         price = started.fitted.estimate
         devices = Counter({names.get(d, d): price.price_on(d) for d in price.runtime})
-        return cls(devices, price.host_price, price.host_peak)
+        margins = Counter({names.get(d, d): size for d, size in price.margin.items()})
+        return cls(devices, margins, price.host_price, price.host_peak)
 
     def plus(self, other: "Usage") -> "Usage":
         return Usage(
-            self.devices + other.devices, self.host + other.host, self.host_peak + other.host_peak
+            self.devices + other.devices,
+            self.margins + other.margins,
+            self.host + other.host,
+            self.host_peak + other.host_peak,
         )
 
     def on_pool(self, cards: Mapping[str, Card]) -> int:

@@ -77,6 +77,15 @@ def test_estimate_says_what_fit_chooses_on_a_card():
     assert json_of("estimate", "gpt-oss-20b", "--json")["fit"] is None
 
 
+@pytest.mark.parametrize(
+    ("more", "verdict"), [(1, "Fits"), (-1, "May not fit"), (-999, "Does not")]
+)
+def test_a_shortfall_within_the_margin_is_not_called_certain(more, verdict):
+    flags = "--", "-c", 4096, "--fit", "off"
+    size = json_of("estimate", DENSE, "--json", *flags)["device_mib"]["CUDA0"] + more
+    assert f"\n{verdict} " in infercts("estimate", DENSE, "--vram", f"{size}MiB", *flags).out
+
+
 def test_without_ts_layers_follow_the_free_memory():
     flags = "--json", "--", "-c", 4096, "-dev", "Vulkan0,Vulkan1"
     told = json_of("estimate", DENSE, *flags, "-ts", "3,1")

@@ -156,6 +156,15 @@ def test_a_sum_is_held_against_the_cards(config):
     assert "Does not fit CUDA0 (1,024 MiB)" in infercts("estimate", path, "--vram", "1,2").out
 
 
+def test_no_room_is_promised_where_a_model_or_its_card_is_unknown(config):
+    def together(text):
+        return json_of("estimate", config("swap.yaml", text), "--vram", "8,8", "--json")["together"]
+
+    assert "fits" not in together(SWAP + "groups: {g: {swap: false, members: [a, speech]}}")[0]
+    by_uuid = together(SWAP.replace("DEVICES=1", "DEVICES=GPU-aa"))[-1]
+    assert (list(by_uuid["device_mib"]), "fits" in by_uuid) == (["GPU-aa"], False)
+
+
 def test_a_container_has_its_own_paths_and_variables(config, tmp_path, monkeypatch):
     monkeypatch.setenv("LLAMA_ARG_N_PARALLEL", "2")
     run = (
