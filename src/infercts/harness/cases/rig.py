@@ -144,7 +144,9 @@ class Rig:
         if what is None and smaller:
             smaller()
         else:
-            failure = CaseFailure(f"{case}\n{what}\n{self._diagnose(steps, conditions, clues)}", kind)
+            failure = CaseFailure(
+                f"{case}\n{what}\n{self._diagnose(steps, conditions, clues)}", kind
+            )
             failure.clues = clues
             raise failure
 
