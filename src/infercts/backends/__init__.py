@@ -50,6 +50,7 @@ class Backend:
     entry_points: dict[str, tuple[str, ...]]
     switches: tuple[str, ...]
     why_left_out: dict[str, str]  # by operation or feature
+    location: str = ""  # as module[:attribute]
 
     def explained(self, message: str, left_out: Iterable[str]) -> str:
         return "; ".join([message, *filter(None, map(self.why_left_out.get, left_out))])
@@ -95,6 +96,7 @@ def load_backend(name: str) -> Backend:
         _declared(name, found, "entry_points", dict[str, tuple[str, ...]] | None) or {},
         _declared(name, found, "switches", tuple[str, ...] | None) or (),
         _declared(name, found, "why_left_out", dict[str, str] | None) or {},
+        known.get(name, name),
     )
 
 

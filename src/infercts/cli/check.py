@@ -1,6 +1,7 @@
 """`infercts check`."""
 
 import os
+from itertools import pairwise
 from pathlib import Path
 from typing import Annotated
 
@@ -52,6 +53,8 @@ def check(
     out: Annotated[Path | None, typer.Option(help="Keep a result in this folder.")] = None,
     waivers: shared.Waivers = None,
     baseline: shared.Baseline = None,
+    cases: shared.Cases = None,
+    reproducers: shared.Reproducers = None,
     model: shared.Models = None,
     tp: shared.Tp = None,
     kv_dtype: shared.KvDtype = None,
@@ -76,10 +79,13 @@ def check(
         switches = {name: str(it) for name, it in recorded.items() if name not in os.environ}
         for name, value in switches.items():
             print(one_line(f"As in that result, {name}={value}"))
-        arguments += [word for word in results[0].options if word.startswith(_REPEATED)]
+        words = results[0].options
+        pairs = [f"{word}={value}" for word, value in pairwise(words) if f"{word}=" in _REPEATED]
+        arguments += [word for word in words + pairs if word.startswith(_REPEATED)]
     shared.check_target(target)
     arguments += shared.for_pytest(backend=backend, seed=seed, waivers=waivers, baseline=baseline)
     arguments += shared.for_pytest(model=model, tp=tp, kv_dtype=kv_dtype, max_len=max_len)
+    arguments += shared.for_pytest(cases=cases, reproducers=reproducers)
     arguments += passed_on.with_workers() + shared.for_pytest(command="check", target=target)
     arguments += ["--require-device"] * needs_card
     first = opening("check", backend or DEFAULT_BACKEND, seed or 0, target)

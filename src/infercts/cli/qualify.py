@@ -47,6 +47,8 @@ def qualify(
     resume: Annotated[
         bool, typer.Option("--resume", help="Run only what the result in --out has not finished.")
     ] = False,
+    cases: shared.Cases = None,
+    reproducers: shared.Reproducers = None,
     model: shared.Models = None,
     tp: shared.Tp = None,
     kv_dtype: shared.KvDtype = None,
@@ -71,13 +73,14 @@ def qualify(
     )
     arguments = shared.for_pytest(backend=backend, seed=seed, waivers=waivers, baseline=baseline)
     arguments += shared.for_pytest(model=model, tp=tp, kv_dtype=kv_dtype, max_len=max_len)
+    arguments += shared.for_pytest(cases=cases, reproducers=reproducers)
     arguments += passed_on.with_workers()
     if passed_on.last_failed and out.exists():
         results = map(read_result, find_results(out))
         arguments += [option for result in results for option in failures_of(result)]
     arguments += shared.for_pytest(command="qualify", target=target, shard=shard)
     arguments += ["--require-device"] * (bool(target or each_device) and not rehearse)
-    asks_for_more = target or backend or model or required or shard or passed_on.adds_cases
+    asks_for_more = target or backend or model or cases or required or shard or passed_on.adds_cases
     arguments += ["--quick-without-gpu"] * (not asks_for_more and not passed_on.has_own_workers)
     if passed_on.is_listing:
         raise typer.Exit(listing(first, arguments))

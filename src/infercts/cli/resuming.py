@@ -1,6 +1,7 @@
 """--resume and --lf: going on from the result that a folder holds."""
 
 import dataclasses
+import json
 from collections.abc import Callable
 from pathlib import Path
 
@@ -81,9 +82,8 @@ def _objection(before: Result, folder: Path | None) -> Callable[[Event], str | N
 
 
 def failures_of(result: Result) -> list[str]:
-    """As options for pytest."""
-    seed = result.stack.search_seed
-    cases = [
-        f"--case={case.id}" for case in result.cases if case.failure or case.outcome.is_failure
-    ]
-    return cases and [*cases, *[f"--hypothesis-seed={seed}"] * (seed is not None)]
+    """As options for pytest. A property gets its failing input, which a new search may miss."""
+    failed = [case for case in result.cases if case.failure or case.outcome.is_failure]
+    options = [f"--case={case.id}" for case in failed]
+    examples = [[case.id, case.example.input] for case in failed if case.example]
+    return options + [f"--example-of={json.dumps(example)}" for example in examples]

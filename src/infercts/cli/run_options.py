@@ -34,6 +34,16 @@ Models = Annotated[
     list[Path] | None,
     typer.Option(help="Add cases at the shapes of this config.json or GGUF. May repeat."),
 ]
+Cases = Annotated[
+    list[Path] | None,
+    typer.Option(metavar="FILE", help="Your own cases, in YAML. May repeat."),
+]
+Reproducers = Annotated[
+    Path | None,
+    typer.Option(
+        metavar="DIR", help="Save failing cases here, as tensors and a script for a bug report."
+    ),
+]
 Tp = Annotated[int | None, typer.Option(help="Cards that share the model. Default: 1.")]
 KvDtype = Annotated[
     str | None, typer.Option(metavar="TYPE", help="Its cache: auto, bfloat16, float16 or fp8.")

@@ -3,6 +3,7 @@
 from collections import defaultdict
 
 from infercts.protocol import FAMILIES, SUBJECT_OF
+from infercts.results.own_cases import name_in
 from infercts.results.records import OTHER_SUBJECTS, Case, Evidence, Outcome, Result
 
 
@@ -26,9 +27,21 @@ def unanswered(result: Result, cases: list[Case], subject: str | None = None) ->
             gaps += _gap(f"the model {model.name} needs {need}", needed)
         if not needs and not subject:
             gaps += _gap(f"the model {model.name} was asked for", own)
+    gaps += [] if subject else _own_gaps(result, cases)
     if not gaps and not subject and (wanting := [case for case in cases if case.operation]):
         gaps += _gap("the selection is about the backend", wanting)
     return gaps
+
+
+def _own_gaps(result: Result, cases: list[Case]) -> list[str]:
+    """A selection may choose among the cases of --cases, but only --case may leave them all out."""
+    selected = defaultdict(list)
+    for case in cases:
+        if case.outcome is not Outcome.DESELECTED and (name := name_in(case.id)):
+            selected[name].append(case)
+    if result.selection.own_cases and not selected and not result.selection.cases:
+        return ["--cases was given, but none of its cases is selected"]
+    return [gap for name, own in selected.items() for gap in _gap(f"{name} was asked for", own)]
 
 
 def _by_operation(cases: list[Case]) -> dict[str, list[Case]]:

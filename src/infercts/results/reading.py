@@ -64,7 +64,10 @@ def read_result(path: Path) -> Result:
     result = _read_file(path)
     journal = path.with_name(JOURNAL)
     if path.name == RESULT and CUT_SHORT in result.problems and journal.exists():
-        result = replace(_read_journal(journal), seconds=result.seconds)
+        kept = _read_journal(journal)
+        if (kept.started, kept.suite, kept.card) != (result.started, result.suite, result.card):
+            raise InputError(f"{journal}: it is of another run than the {RESULT} beside it")
+        result = replace(kept, seconds=result.seconds)
     seen = Counter(case.id for case in result.cases)
     for index, case in enumerate(result.cases):
         if seen[case.id] > 1:

@@ -261,6 +261,7 @@ class Selection(Struct, kw_only=True, omit_defaults=True):
     paths: list[str] = []
     cases: list[str] = []  # --case
     subjects: list[str] = []  # those that -m names
+    own_cases: list[str] = []  # of --cases: each one's name, and its digest in brackets
 
 
 class Part(Struct, kw_only=True):

@@ -26,9 +26,12 @@ def parse_shard(text: str) -> Shard:
     return Shard(number=int(found[1]), count=int(found[2]))
 
 
-def recorded_seconds(root: Path) -> dict[str, float]:
-    """Each case's time in the qualification that comes with the suite."""
-    return {case.id: case.seconds for case in read_result(root / _RECORD).cases}
+def recorded_seconds(root: Path, time_budget: float | None = None) -> dict[str, float]:
+    """Each case's time in the qualification that comes with the suite, or a property's budget."""
+    return {
+        case.id: time_budget if time_budget and "examples" in case.figures else case.seconds
+        for case in read_result(root / _RECORD).cases
+    }
 
 
 def split(

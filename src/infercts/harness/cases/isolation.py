@@ -87,6 +87,8 @@ class IsolatedBackend:
     def __init__(self, implementation: Any) -> None:
         self._implementation = implementation
         self.called: set[str] = set()
+        # It is given a call's name, a function that makes the call, and the arguments.
+        self.witness: Callable[[str, Callable[[], Any], Any, Any], Any] | None = None
 
     def __getattr__(self, name: str) -> Any:
         found = getattr(self._implementation, name)
@@ -95,7 +97,11 @@ class IsolatedBackend:
 
         def call(*arguments: Any, **keywords: Any) -> Any:
             self.called.add(name)
-            with backends_settings():
-                return found(*arguments, **keywords)
+
+            def launch() -> Any:
+                with backends_settings():
+                    return found(*arguments, **keywords)
+
+            return self.witness(name, launch, arguments, keywords) if self.witness else launch()
 
         return call

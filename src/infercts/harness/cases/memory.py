@@ -114,7 +114,7 @@ class Buffer:
     """A tensor on the device, with a compact image on the host of what its rows should hold."""
 
     def __init__(self, values: Tensor, layout: Layout, device: torch.device, fill: int) -> None:
-        self._outermost, self.size = layout.outermost, values.nbytes
+        self._outermost, self.size, self.fill = layout.outermost, values.nbytes, fill
         values = self._turned(values)
         rows, item = len(values), values.element_size()
         self._dtype, self._shape = values.dtype, values.shape
@@ -130,7 +130,7 @@ class Buffer:
         skipped = layout.first_row * pitch * item
         size = skipped + max(rows - 1, 0) * pitch * item + row_bytes
         self._memory = Guarded(size, device, fill, sparse=layout.far or skipped > 0)
-        self._rows = self._memory.view(torch.uint8, (rows, row_bytes), (pitch * item, 1), skipped)
+        self.rows = self._memory.view(torch.uint8, (rows, row_bytes), (pitch * item, 1), skipped)
         shape, strides = (layout.first_row + rows, *values.shape[1:]), (pitch, *self._strides[1:])
         if layout.padded or layout.odd:
             placed = self._memory.view(values.dtype, shape, strides, self._shift * item)
@@ -146,7 +146,7 @@ class Buffer:
         return image.view(-1).view(self._dtype).as_strided(self._shape, self._strides, self._shift)
 
     def restore(self) -> None:
-        self._rows.copy_(self._image)
+        self.rows.copy_(self._image)
 
     def keep(self) -> None:
         """Its present contents are from now on those that it should hold."""
@@ -155,7 +155,7 @@ class Buffer:
     def overwrite(self, values: Tensor | None) -> None:
         """Other contents until the next restore: the given ones, or zeros."""
         if values is None:
-            self._rows.zero_()
+            self.rows.zero_()
         else:
             self.tensor.copy_(values)
 
@@ -164,7 +164,7 @@ class Buffer:
         return self._turned(self._elements(self._snapshot()))
 
     def _snapshot(self) -> Tensor:
-        return torch.empty_like(self._image).copy_(self._rows)
+        return torch.empty_like(self._image).copy_(self.rows)
 
     def changes(self) -> tuple[Tensor | None, int]:
         """Which elements differ from the image (None if none does), and how many other bytes."""

@@ -18,6 +18,7 @@ from infercts.harness.cases.diagnosis import describe_error, explain, names, nee
 from infercts.harness.cases.isolation import IsolatedBackend
 from infercts.harness.cases.launches import watching_launches
 from infercts.harness.cases.memory import NoRoom, NotBooked
+from infercts.harness.cases.reproducers.saving import Reproducer
 from infercts.harness.cases.setup import Setup
 from infercts.harness.cases.stage import ODD_TURNS, Stage
 from infercts.harness.cases.steps import Steps, run_steps
@@ -49,7 +50,7 @@ class Rig:
     def __init__(self, setup: Setup, case_id: str) -> None:
         self.setup, self.machine, self.device = setup, setup.machine, setup.machine.device
         self.backend = IsolatedBackend(setup.backend.implementation)
-        self.target = setup.target
+        self.target, self.case_id = setup.target, case_id
         # From the case's id, so that inputs do not depend on what else runs, or in what order.
         name = f"{setup.seed} {case_id}".encode()
         self.seed = int.from_bytes(hashlib.sha256(name).digest()[:4], "little")
@@ -109,6 +110,8 @@ class Rig:
         setup, conditions = self.setup, self.applicable(operation, conditions)
         must_not_interpret = large and not self.machine.card and not setup.interprets_large_cases
 
+        reproducer = Reproducer(self, operation, case, steps, self._attempt)
+
         def skip_if_interpreted() -> None:
             if must_not_interpret and operation in setup.triton_operations:
                 raise _TooLarge
@@ -121,6 +124,7 @@ class Rig:
         try:
             skip_if_interpreted()
             with watching_launches(notice_launch), setup.watchdog.calling(operation):
+                reproducer.run_ahead(conditions)
                 checks = self._attempt(steps, conditions)
         except _TooLarge:
             if smaller is None:
@@ -144,9 +148,9 @@ class Rig:
         if what is None and smaller:
             smaller()
         else:
-            failure = CaseFailure(
-                f"{case}\n{what}\n{self._diagnose(steps, conditions, clues)}", kind
-            )
+            diagnosis = self._diagnose(steps, conditions, clues)
+            saved = reproducer.save(conditions, clues, str(what))
+            failure = CaseFailure(f"{case}\n{what}\n{diagnosis}{saved}", kind)
             failure.clues = clues
             raise failure
 

@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 
 from infercts.backends import Backend
 from infercts.harness.cases.machine import Machine
+from infercts.harness.cases.reproducers.saving import Reproducers
 from infercts.harness.cases.watchdog import Watchdog
 from infercts.protocol.conditions import Conditions
 from infercts.targets import Target
@@ -17,6 +18,7 @@ class Setup:
     seed: int
     without: Conditions
     watchdog: Watchdog
+    reproducers: Reproducers | None = None
     # For properties.
     search_seed: int | None
     time_budget: float | None

@@ -27,7 +27,7 @@ class Stage:
         self.conditions, self.device, self._turn = conditions, device, turn
         self.buffers: dict[str, Buffer] = {}
         self.writable: set[str] = set()
-        self._dirt = (0xFF, _LARGE_FINITE_BYTE)[seed % 2] if Condition.DIRTY_SCRATCH in self else 0
+        self.dirt = (0xFF, _LARGE_FINITE_BYTE)[seed % 2] if Condition.DIRTY_SCRATCH in self else 0
         self._workspaces: dict[tuple[Any, ...], tuple[Guarded, Tensor]] = {}
 
     def __contains__(self, condition: Condition) -> bool:
@@ -96,7 +96,7 @@ class Stage:
                 like = torch.empty(tuple(shape), dtype=dtype, device="meta")
                 size = like.numel() * dtype.itemsize
                 memory = Guarded(size, self.device, _HARMLESS_BYTE)
-                memory.view(torch.uint8, [size], [1]).fill_(self._dirt)
+                memory.view(torch.uint8, [size], [1]).fill_(self.dirt)
                 tensor = memory.view_from_zero(dtype, like.shape, like.stride())
                 self._workspaces[key] = memory, tensor
             return self._workspaces[key][1]

@@ -24,7 +24,7 @@ def selection_of(config: pytest.Config, machine: Machine, targets: Collection[st
     paths = [path for path in _paths(config) if path not in (".", "suite")]
     if not (paths or option.markexpr or option.keyword or option.case):
         is_quick = option.command == "check" or (option.quick_without_gpu and not machine.card)
-        option.markexpr = QUICK_TIER * is_quick
+        option.markexpr = ("own" if option.cases else QUICK_TIER) * is_quick
     if option.command == "check" and option.case and not paths:  # it then starts sooner
         files = {case.partition("::")[0] for case in option.case}
         config.args[:] = sorted(str(root / file) for file in files if (root / file).is_file())

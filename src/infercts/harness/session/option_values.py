@@ -13,10 +13,12 @@ from hypothesis.errors import InvalidArgument
 
 from infercts.errors import InputError, OptionError, unknown
 from infercts.harness.cases.machine import Machine
+from infercts.harness.cases.reproducers.saving import Reproducers
 from infercts.harness.cases.watchdog import BUILD_TIMEOUT, CASE_TIMEOUT, Watchdog
 from infercts.models import Shapes, read_model
 from infercts.protocol.conditions import Condition, Conditions
 from infercts.results.must_pass import read_pin
+from infercts.results.own_cases import OwnCase, read_own_cases
 from infercts.results.regressions import Regression, read_regressions
 from infercts.results.shards import recorded_seconds
 from infercts.results.speed import Records, read_records
@@ -33,6 +35,7 @@ class Files(msgspec.Struct):
 
     regressions: dict[str, Regression]
     models: list[Shapes]
+    own_cases: list[OwnCase]
     speed_records: Records
     timed_cases: set[str]  # those that have a record, and so must pass
     finished: set[str]  # before this run was resumed
@@ -48,11 +51,12 @@ def read_files(config: pytest.Config, machine: Machine) -> Files:
     return Files(
         regressions=read_regressions(root, [path.expanduser() for path in option.regressions]),
         models=_models(option),
+        own_cases=read_own_cases(path.expanduser() for path in option.cases),
         speed_records=records,
         timed_cases=timed,
         finished=set(json.loads(Path(option.finished).read_bytes()) if option.finished else ()),
         pinned=set(pin.portable).union(*pin.targets.values()) if pin else set(),
-        recorded_seconds=recorded_seconds(root) if pin else {},
+        recorded_seconds=recorded_seconds(root, time_budget(option)) if pin else {},
     )
 
 
@@ -140,3 +144,12 @@ def example(option: Any) -> str | None:
     except ValueError as problem:
         raise OptionError(f"--example is not JSON: {problem}") from None
     return text
+
+
+def reproducers(config: pytest.Config) -> Reproducers | None:
+    """For one named case, the files are written before each call, which may be its last."""
+    if not (given := config.option.reproducers):
+        return None
+    if (folder := given.expanduser()).exists() and not folder.is_dir():
+        raise OptionError(f"--reproducers {given} is not a folder")
+    return Reproducers(folder, writes_ahead=len(config.option.case) == 1)

@@ -19,12 +19,13 @@ MARKERS = {
     "selftest": "tests the suite itself; on no must-pass list",
     "smoke": "the quick tier, which reaches every operation, feature and condition",
     "slow": "left out of the usual test command, and run in CI",
+    "own": "a user's own case, from --cases",
     "recorded": "replays a real measurement",
     "advisory": "on no must-pass list, since not every machine can run it",
     "unpinned": "must pass, but depends on a file or a card that not every user has",
 }
 # Options by which a command tells the plugin what it is.
-PRIVATE = "--command", "--finished", "--quick-without-gpu"
+PRIVATE = "--command", "--finished", "--quick-without-gpu", "--example-of"
 
 
 def add_options(parser: pytest.Parser) -> None:
@@ -45,6 +46,8 @@ def add_options(parser: pytest.Parser) -> None:
     add("--example", metavar="JSON", help="give a property only this input, as a failure printed")
     repeatable("--regressions", "PATH", "replay this saved failure too, or all in a folder", Path)
     repeatable("--allocator-logs", "DIR", "make a case of each llama.cpp fixture or log here", Path)
+    repeatable("--cases", "FILE", "add the cases of this YAML file", Path)
+    add("--reproducers", type=Path, metavar="DIR", help="save failing cases as scripts and tensors")
     repeatable("--model", "PATH", "add cases at the shapes of this config.json or GGUF", Path)
     add("--tp", type=int, metavar="N", help="cards that share the model (default: 1)")
     add("--kv-dtype", metavar="TYPE", help="of its cache: auto, bfloat16, float16 or fp8")
@@ -56,4 +59,5 @@ def add_options(parser: pytest.Parser) -> None:
     add("--pin-must-pass", action="store_true", help="rewrite the pinned must-pass lists")
     for private in "--command", "--target", "--shard", "--finished":
         add(private, help=SUPPRESS)
+    repeatable("--example-of", "JSON", SUPPRESS)
     add("--quick-without-gpu", action="store_true", help=SUPPRESS)

@@ -1,6 +1,8 @@
 """The pytest plugin: it reads the options, and registers the parts that this process needs."""
 
+import dataclasses
 import gc
+import json
 import sys
 from collections.abc import Generator, Iterator
 from contextlib import contextmanager
@@ -41,7 +43,7 @@ def pytest_cmdline_main(config: pytest.Config) -> Generator[None, object, object
 
 
 @contextmanager
-def _refusing_bad_input() -> Iterator[None]:
+def refusing_bad_input() -> Iterator[None]:
     try:
         yield
     except InputError as problem:
@@ -55,7 +57,7 @@ def pytest_internalerror(excrepr: object) -> None:
 
 
 @pytest.hookimpl(optionalhook=True, tryfirst=True)
-@_refusing_bad_input()
+@refusing_bad_input()
 def pytest_xdist_auto_num_workers(config: pytest.Config) -> int:
     if _run(config).obstacle():
         return 0
@@ -81,7 +83,7 @@ def _register_markers(config: pytest.Config) -> None:
 
 
 @pytest.hookimpl(tryfirst=True)
-@_refusing_bad_input()
+@refusing_bad_input()
 def pytest_configure(config: pytest.Config) -> None:
     if config.option.help or config.option.version:
         return
@@ -139,7 +141,8 @@ def pytest_runtest_setup(item: pytest.Item) -> None:
 @pytest.fixture
 def rig(request: pytest.FixtureRequest) -> Rig:
     """The backend under test. A case without this fixture checks host code alone."""
-    request.node.stash[reports.RIG] = made = Rig(
-        request.config.stash[RUN].setup, request.node.nodeid
-    )
+    setup, case_id = request.config.stash[RUN].setup, request.node.nodeid
+    if example := dict(map(json.loads, request.config.option.example_of)).get(case_id):
+        setup = dataclasses.replace(setup, example=json.dumps(example))
+    request.node.stash[reports.RIG] = made = Rig(setup, case_id)
     return made

@@ -88,7 +88,9 @@ class Recorder:
             seconds=0,
             command=option.command or "pytest",
             selection=msgspec.structs.replace(
-                run.selection, targets=[*run.named] or [run.target.name]
+                run.selection,
+                targets=[*run.named] or [run.target.name],
+                own_cases=[case.label for case in run.files.own_cases],
             ),
             options=_recorded_options(self._config),
             models=[

@@ -57,6 +57,8 @@ def _options(run: Run, case_id: str) -> list[str]:
     options += [f"{limit}={seconds:g}" for limit, seconds in limits if seconds]
     if case_id.startswith("suite/regressions/"):
         options += [f"--regressions={path}" for path in option.regressions]
+    if case_id.startswith("suite/own/"):
+        options += [f"--cases={path}" for path in option.cases]
     if case_id.startswith("suite/memory/"):
         options += [f"--allocator-logs={path}" for path in option.allocator_logs]
     if case_id.startswith("suite/perf/") and option.baseline:

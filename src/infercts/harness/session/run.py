@@ -16,6 +16,7 @@ from infercts.backends import Backend, load_backend
 from infercts.errors import InputError
 from infercts.harness.cases.isolation import backends_settings
 from infercts.harness.cases.machine import Machine, this_machine
+from infercts.harness.cases.reproducers.saving import Reproducers
 from infercts.harness.cases.setup import Setup
 from infercts.harness.cases.watchdog import BUILD_TIMEOUT, Watchdog
 from infercts.harness.session import events, option_values
@@ -52,6 +53,7 @@ class Run:
     without: Conditions
     example: str | None
     watchdog: Watchdog
+    reproducers: Reproducers | None
 
     @classmethod
     def from_options(cls, config: pytest.Config) -> "Run":
@@ -83,6 +85,7 @@ class Run:
             without=option_values.conditions_off(option),
             example=option_values.example(option),
             watchdog=(watchdog := option_values.watchdog(option, machine)),
+            reproducers=option_values.reproducers(config),
             files=(
                 msgspec.json.decode(given["files"], type=Files)
                 if given
@@ -133,6 +136,7 @@ class Run:
             search_seed=self.search_seed,
             time_budget=self.time_budget,
             example=self.example,
+            reproducers=self.reproducers,
         )
 
     def is_held_to_record(self, case_id: str) -> bool:
