@@ -1,20 +1,17 @@
 """Models to price: the recorded ones' stored headers, and small GGUFs that llama.cpp can load."""
 
 import math
-import os
 from functools import cache
 from pathlib import Path
 
-import gguf
-import numpy
 from gguf import GGMLQuantizationType as Type
 
+from infercts.harness.card_memory.empty_models import write_gguf, write_header
 from infercts.memory import catalog
 from infercts.memory.estimate import Files, estimate
 from infercts.memory.flags import read_flags
 from infercts.memory.header import SUFFIX, read_stored
 from infercts.memory.model import Model
-from infercts.memory.units import round_up
 
 FIXTURES = Path(__file__).resolve().parents[2] / "fixtures"
 HEADER_FOLDERS = (FIXTURES / "models", catalog.FOLDER)
@@ -25,8 +22,6 @@ HEADERS = {
 }
 
 BLOCKS, WIDTH, HEADS, KV_HEADS, HEAD, INNER, VOCABULARY = 4, 256, 4, 2, 64, 512, 32768
-_ALIGNMENT = 32
-_FIRST_TOKENS = ["<unk>", "<s>", "</s>", *(f"<0x{byte:02X}>" for byte in range(256))]
 
 
 @cache
@@ -87,9 +82,7 @@ def write_small(path, experts=0, vocabulary=0):
 
 def write_restored(path, name, vocabulary=0):
     """A stored header as a GGUF of the model's full size."""
-    header = stored_model(name).header
-    tensors = {weight.name: (weight.shape, weight.type) for weight in header.weights}
-    return write_gguf(path, header.architecture, header.metadata, tensors, vocabulary)
+    return write_header(path, stored_model(name).header, vocabulary)
 
 
 def write_shards(folder, count):
@@ -105,45 +98,3 @@ def write_shards(folder, count):
         )
         for number in range(count)
     ]
-
-
-def write_gguf(path, architecture, metadata, tensors, vocabulary=0, general=None):
-    """With the gguf package's writer. The weights are a hole in the file, so all are zero."""
-    writer = gguf.GGUFWriter(path, architecture)
-    adders = {
-        bool: writer.add_bool,
-        int: writer.add_uint32,
-        float: writer.add_float32,
-        str: writer.add_string,
-    }
-    keys = {f"{architecture}.{key}": value for key, value in metadata.items()} | (general or {})
-    for key, value in keys.items():
-        if not isinstance(value, list):
-            adders[type(value)](key, value)
-        elif all(abs(item) < 2**31 for item in value):  # wider ones are hash seeds
-            writer.add_array(key, value)
-    if vocabulary:
-        _add_vocabulary(writer, vocabulary)
-    data = 0
-    for name, (shape, kind) in tensors.items():
-        # A type that the package does not know takes a byte an element here.
-        block, block_bytes = gguf.GGML_QUANT_SIZES.get(kind, (1, 1))
-        size = math.prod(shape) // block * block_bytes
-        writer.add_tensor_info(name, shape[::-1], numpy.dtype("float32"), size, kind)
-        data += round_up(size, _ALIGNMENT)
-    writer.write_header_to_file()
-    writer.write_kv_data_to_file()
-    writer.write_ti_data_to_file()
-    writer.close()
-    os.truncate(path, round_up(path.stat().st_size, _ALIGNMENT) + data)
-    return path
-
-
-def _add_vocabulary(writer, size):
-    words = [f"word{number}" for number in range(size - len(_FIRST_TOKENS))]
-    kinds = gguf.TokenType
-    writer.add_tokenizer_model("llama")
-    writer.add_token_list(_FIRST_TOKENS + words)
-    writer.add_token_scores([0.0] * size)
-    special = [kinds.UNKNOWN, kinds.CONTROL, kinds.CONTROL, *[kinds.BYTE] * 256]
-    writer.add_token_types([int(kind) for kind in special + [kinds.NORMAL] * len(words)])

@@ -11,12 +11,13 @@ from pathlib import Path
 
 import msgspec
 
+from infercts.cli.card_memory import add_card_memory
 from infercts.cli.launch import Ending, conclude, show
 from infercts.cli.progress import Progress
 from infercts.cli.resuming import job_in
 from infercts.cli.suite_process import Job, SuiteProcess, catching_signals, import_path, run_all
 from infercts.errors import InputError, OptionError
-from infercts.results import summary
+from infercts.results import card_memory, summary
 from infercts.results.files import CARD_PREFIX
 from infercts.results.folder import Folder, Keeper
 from infercts.results.journal import Problem
@@ -88,6 +89,7 @@ def qualify_each(job: Job, out: Path, resume: bool) -> int:
             top.put_back()
             raise
         endings = dict(zip(labels, map(conclude, processes), strict=True))
+        add_card_memory(dict(zip(processes, endings.values(), strict=True)), caught)
     if top.shelf:
         print(f"The earlier result is in {top.shelf}")
     return _show_all(endings) if cards else show(endings[""])
@@ -128,6 +130,7 @@ def _about(name: str, result: Result) -> list[str]:
         subjects = ", ".join(f"{name} {it.verdict.value}" for name, it in claim.subjects.items())
         lines += ["; ".join([claim_line(claim), *claim.reasons]), *[subjects] * bool(subjects)]
     lines += [f"required, and not met: {n}: {why}" for n, why in unmet_in_run(result).items()]
+    lines += card_memory.lines(result.card_memory)
     return [one_line(f"{name}: {card_of(result)}"), *(f"  {one_line(line)}" for line in lines)]
 
 

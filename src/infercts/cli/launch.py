@@ -10,6 +10,7 @@ from importlib import metadata
 from pathlib import Path
 from typing import Any
 
+from infercts.cli.card_memory import add_card_memory
 from infercts.cli.progress import Progress
 from infercts.cli.suite_process import Job, SuiteProcess, catching_signals, run_all
 from infercts.errors import InputError, OptionError
@@ -90,6 +91,7 @@ def launch(
                 with Progress({process: ""}) as progress:
                     run_all([process], caught, progress.show)
             ending = conclude(process)
+            add_card_memory({process: ending}, caught)
         except OptionError:
             if folder:
                 folder.put_back()

@@ -10,6 +10,7 @@ from infercts.cli.launch import Ending, show
 from infercts.errors import InputError, OptionError
 from infercts.results import requirements
 from infercts.results.archives import shown_as, unpacked
+from infercts.results.card_memory import kept_logs
 from infercts.results.files import REPORT, RESULT, SUMS, write_result
 from infercts.results.folder import Folder
 from infercts.results.merging import merged
@@ -34,18 +35,19 @@ def merge(
     verdict incomplete.
     """
     required = requirements.checked(require)
-    if not (found := [shard for path in shards for shard in _read(path, out)]):
+    logs: dict[str, bytes] = {}
+    if not (found := [shard for path in shards for shard in _read(path, out, logs)]):
         raise InputError(f"there is no {RESULT} in {', '.join(map(str, shards))}")
     result = anonymous(merged(found, required))
     with Folder(out) as folder:
         folder.shelve()
-        write_result(result, out)
+        write_result(result, out, logs)
     notes = [f"Wrote {out / RESULT} and {out / REPORT}"]
     notes += [f"The earlier result is in {folder.shelf}"] * bool(folder.shelf)
     raise typer.Exit(show(Ending(result, exit_status(result), notes)))
 
 
-def _read(path: Path, out: Path) -> list[tuple[str, Result]]:
+def _read(path: Path, out: Path, logs: dict[str, bytes]) -> list[tuple[str, Result]]:
     """Nothing, for the folder of a job that was lost. The merge then names its shard."""
     found = []
     with unpacked(path) as root:
@@ -59,6 +61,7 @@ def _read(path: Path, out: Path) -> list[tuple[str, Result]]:
             faults = [*file_faults(file, only=file.name)] if file.with_name(SUMS).exists() else []
             if faults := [*faults, *verdict_faults(result)]:
                 raise InputError(f"{file}: it is damaged: {faults[0]}")
+            logs |= kept_logs(result.card_memory, file.parent)
             found.append(
                 (shown_as(file.parent if file.name == RESULT else file, root, path), result)
             )

@@ -2,12 +2,14 @@
 
 import hashlib
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
+from itertools import chain
 from pathlib import Path
 
 import msgspec
 
 from infercts.errors import InputError
+from infercts.results.card_memory import LOGS
 from infercts.results.junit import as_junit
 from infercts.results.records import Result
 from infercts.results.regressions import saved
@@ -15,7 +17,7 @@ from infercts.results.regressions import saved
 RESULT, JUNIT, REPORT, SUMS = "result.json", "junit.xml", "report.html", "SHA256SUMS"
 JOURNAL, FAILURES, HARNESS_ERROR = "journal.jsonl", "failures", "infercts-error.txt"
 # Those that could pass for a later run's come first.
-WRITTEN = RESULT, JUNIT, REPORT, SUMS, JOURNAL, FAILURES, HARNESS_ERROR
+WRITTEN = RESULT, JUNIT, REPORT, SUMS, JOURNAL, FAILURES, HARNESS_ERROR, LOGS
 CARD_PREFIX, SHELF_PREFIX = "card-", "earlier-"
 
 
@@ -35,10 +37,11 @@ def _contents(result: Result) -> Iterator[tuple[str, bytes]]:
     yield REPORT, as_html(result).encode()
 
 
-def write_result(result: Result, folder: Path) -> list[Path]:
+def write_result(result: Result, folder: Path, logs: Mapping[str, bytes] = {}) -> list[Path]:
     """The digests go last, so a folder that has them is whole."""
     sums = {}
-    for name, data in _contents(result):
+    kept = ((f"{LOGS}/{name}", data) for name, data in logs.items())
+    for name, data in chain(kept, _contents(result)):
         write_whole(folder / name, data)
         sums[name] = hashlib.sha256(data).hexdigest()
     write_sums(folder, sums)

@@ -41,6 +41,7 @@ def merged(results: Sequence[tuple[str, Result]], required: Sequence[str] = ()) 
             resumed=[resumption for _, result, _ in shards for resumption in result.resumed],
             whole_suite=all(result.whole_suite for _, result, _ in shards),
             problems=_absent_or_repeated(shards, shard.count),
+            card_memory=shards[0][1].card_memory,
             cases=unfinished,
         )
     )

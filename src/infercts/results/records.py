@@ -8,6 +8,7 @@ from msgspec import Meta, Struct, field, json
 
 from infercts.protocol import Scope
 from infercts.results.builds import Build
+from infercts.results.card_memory import CardMemory
 from infercts.targets import card_model
 
 FORMAT = 2
@@ -310,6 +311,7 @@ class Result(Struct, kw_only=True):
     problems: list[str]  # whatever cut the run short
     notices: list[str] = []  # what was odd, and changes no verdict
     not_tested: list[str] = []
+    card_memory: CardMemory | None = None  # advisory, and from `qualify` alone
     waivers: list[WaiverUse] = []
     cases: list[Case]
 

@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Sequence
 
 from infercts.protocol import OPERATIONS
+from infercts.results import card_memory
 from infercts.results.causes import Cause, causes
 from infercts.results.records import NOT_TESTED, Case, Claim, Outcome, Result, Stack, Verdict
 from infercts.results.requirements import unmet_in_run
@@ -77,7 +78,7 @@ def closing(result: Result) -> list[str]:
     if not result.cases and not result.claims and result.is_green:
         return []
     lines = ["", *_not_run(result.cases), *_scope(result), *_waivers(result), *_needs(result)]
-    lines += circumstances(result)
+    lines += [*circumstances(result), *card_memory.lines(result.card_memory)]
     if result.claims:
         lines.append(f"Not tested: {'; '.join(NOT_TESTED)}")
     lines += standings(result) + unmet_lines(unmet_in_run(result))

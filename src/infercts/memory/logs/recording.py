@@ -22,7 +22,13 @@ class Recording(Struct, frozen=True):
 
 
 def record(
-    server: str, model: Path, files: Files, flags: Sequence[str], fixture: Path, timeout: float
+    server: str,
+    model: Path,
+    files: Files,
+    flags: Sequence[str],
+    fixture: Path,
+    timeout: float,
+    source: str = "infercts record",
 ) -> Recording:
     """Writes the fixture, and beside it the log and the models' headers, or else none of them."""
     log = fixture.with_suffix(".log")
@@ -42,7 +48,7 @@ def record(
         raise InputError(f"cannot write the server's log in {where}: {problem.strerror}") from None
     written = {log: text.encode()}
     if load := loads[-1] if loads and loads[-1].buffers else None:
-        provenance.source = "infercts record"
+        provenance.source = source
         written[fixture] = as_yaml(Fixture(FORMAT, provenance, [load])).encode()
         for part in filter(None, (files.model, files.draft)):
             written |= header_file(part.header, fixture.parent)

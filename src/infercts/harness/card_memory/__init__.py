@@ -1,0 +1,1 @@
+"""Launches small generated models in llama-server, on the card under test."""
