@@ -96,3 +96,13 @@ def test_kimi_k3_keeps_a_state_for_each_drafted_token():
     model = small("kimi-k3")
     plain, drafting = (price(model, f"-c 512 {f}") for f in ("", "--spec-type draft-eagle3"))
     assert total(drafting, "rs") == 4 * total(plain, "rs") > 0
+
+
+@pytest.mark.parametrize("flags", ["", "-ngl 2 -fa off", "-nkvo --cpu-moe", "-ts 1,1 -ub 16"])
+def test_on_a_card_no_rough_estimate_is_above_the_exact_one(flags):
+    """The planner rules launches out by the rough ones."""
+    for path in LAUNCHES.values():
+        load, files, _ = launched(path)
+        launch = read_flags([*load.args, "-ctk", "f16", "-ctv", "f16", *flags.split()])[0]
+        rough, exact = (estimate(files, launch, d) for d in ("one block of each kind", "exact"))
+        assert 0 < rough.device_price <= exact.device_price, path.stem

@@ -23,7 +23,7 @@ from infercts.memory.estimate import Detail, Estimate, estimate
 from infercts.memory.flags import file_name, read_flags, split_flags
 from infercts.memory.launch import Launch, is_host_buffer
 from infercts.memory.logs.fixtures import header_stem
-from infercts.memory.logs.goals import Goal, under_limit, within_ram, within_room
+from infercts.memory.logs.goals import Goal, as_logged, under_limit, within_ram, within_room
 from infercts.memory.logs.reader import read_loads
 from infercts.memory.logs.records import Failure, Load
 from infercts.memory.logs.relaunch import logged_flags, pinned_flags, where_it_ran
@@ -159,7 +159,7 @@ class _Repair:
                 say("", "For flags that fit, give the host's free memory with --ram.")
         else:
             goal = within_room(load, failed, whole, room)
-            needed = price_on(whole, failed.buffer)
+            needed = as_logged(load, failed, whole, room)(whole)
             say(*shortfall(failed, room))
             say(f"The whole launch needs {in_mib(needed)} there, runtime and margin included.")
             if goal:

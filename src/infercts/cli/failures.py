@@ -27,8 +27,15 @@ def outcome(load: Load) -> str:
     return "the model loaded"
 
 
+def _is_untimed(load: Load) -> bool:
+    """As in the kernel's log, or the last lines of a long one."""
+    return not (load.oom_after_load or load.buffers or load.model.file or load.model.architecture)
+
+
 def headline(load: Load, failed: Failure, limit: float | None = None) -> str:
     when = "after the load" if load.oom_after_load else "during the load"
+    if _is_untimed(load):
+        when = "at a point that the log does not show"
     if failed.cause == "oom kill":
         held = f", when it held {in_mib(failed.limit_mib * MIB)}" if failed.limit_mib else ""
         cause = f"it ran out of RAM, and the kernel killed the server{held}"
@@ -67,7 +74,7 @@ def _buffer(failed: Failure) -> str:
 
 
 def host_advice(load: Load) -> list[str]:
-    if load.oom_after_load:
+    if load.oom_after_load or _is_untimed(load):
         return [
             "While it serves, llama-server fills RAM with a prompt cache (8,192 MiB by default) "
             "and, for recurrent or sliding-window models, with 32 checkpoints a slot.",

@@ -127,10 +127,11 @@ def test_the_logs_are_kept_in_the_result_as_fixtures(qualified, server, tmp_path
     ("device", "before", "why"),
     [
         ("CPU", "", "put no buffer on this card"),
+        ("CPU", "echo 'invalid value for main_gpu: 0 (available devices: 0)'; exit", "sees no GPU"),
         ("CUDA0", "kill -SEGV $$", "no complete load"),
         ("CUDA0", "kill -KILL $PPID; exit", "the launches crashed"),
     ],
-    ids=["cpu-build", "server-crashes", "launcher-dies"],
+    ids=["on-the-cpu", "cpu-build", "server-crashes", "launcher-dies"],
 )
 def test_the_result_says_when_the_card_was_not_tested(device, before, why, qualified, server):
     server(device, before=before)

@@ -101,6 +101,7 @@ HARMLESS = {
     "stopped": "srv operator(): cleaning up before exit...\nchat-1 exited with code 137",
     "slow-to-stop": "systemd[1]: llama.service: State 'stop-sigterm' timed out. Killing.\n"
     "systemd[1]: llama.service: Main process exited, code=killed, status=9/KILL",
+    "next-start": "common_download_file_single_online: HEAD failed, status: 404",
     "inspected": '"OOMKilled": false,',
 }
 
@@ -254,3 +255,18 @@ def test_a_cure_starts_from_what_fit_chose(cures):
     log = log.replace("n_batch = 2048", "n_ctx = 25856") + "CUDA error: out of memory"
     _, found = cures("qwen3-8b", log)
     assert all(total(one, "kv") <= total(price("qwen3-8b", "-c 25856"), "kv") for one in found)
+
+
+def test_a_cure_allows_for_a_build_whose_buffer_is_larger_than_the_estimate(cures):
+    whole = price("qwen3-8b", "-c 32768")
+    free = round(whole.price_on("CUDA0") / MIB)
+    log = load_lines(flags="-c 32768", free=free, until="compute")
+    _, found = cures("qwen3-8b", log + refusal("CUDA0", 20 * total(whole, "compute", "CUDA0")))
+    needs = [one.price_on("CUDA0") + 19 * total(one, "compute", "CUDA0") for one in found]
+    assert max(needs) <= (free + 500) * MIB
+
+
+def test_the_kernels_own_log_is_enough(tmp_path):
+    shown = explained(tmp_path, KERNEL.format("7 (llama-server)"))
+    assert "--cache-ram" in shown
+    assert "the load" not in shown

@@ -24,7 +24,7 @@ from infercts.results.records import Device
 
 SECONDS = 120  # for one launch, since the first may compile kernels
 _MODELS = KIT / "fixtures/allocator/cpu"
-_ON_ONE_CARD = "-ngl 999 --split-mode none --no-warmup"
+_SHARED_FLAGS = "-ngl 999 --no-warmup"
 _LAUNCHES = {
     "dense": ("llama", "-c 16384"),
     "dense-no-flash": ("llama", "-c 8192 -np 1 -fa off"),
@@ -49,7 +49,8 @@ def launches(server: str, folder: Path, card: Device | None) -> Iterator[ServerL
             stored = read_stored(_MODELS / f"small-{model_name}{SUFFIX}")
             path = write_header(Path(scratch, stored.file), stored, Model(stored).vocabulary)
             files = Files(Model(read_gguf(path)))
-            flags = server_flags(f"{own_flags} {_ON_ONE_CARD}".split())
+            on_one_card = ["--split-mode", "none"] * bool(card)
+            flags = server_flags([*f"{own_flags} {_SHARED_FLAGS}".split(), *on_one_card])
             source = f"infercts qualify, on {card.name if card else 'a machine with no card'}"
             made = record(server, path, files, flags, folder / f"{name}.yaml", SECONDS, source)
             yield (launch := _judged(name, made, files, flags, card))
@@ -61,6 +62,10 @@ def _judged(
     name: str, made: Recording, files: Files, flags: list[str], card: Device | None
 ) -> ServerLaunch:
     load = made.load
+    if "(available devices: 0)" in made.log:  # how a build with no GPU refuses to use one card
+        return ServerLaunch(
+            name=name, outcome="not on this card", reason="llama-server sees no GPU"
+        )
     if not made.in_time or not load or load.outcome != "loaded" or load.failed:
         return ServerLaunch(name=name, outcome="failed", reason=_failure(made))
     devices = [device for device in logged_devices(load) if _is_card(device, made.log, card)]

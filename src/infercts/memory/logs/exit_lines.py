@@ -42,7 +42,7 @@ def _kernel_killed(processes: Processes, *groups: str | None) -> None:
 
 @RULES.on(
     "oom-kill|OOM killer|OOMKilled|oom_kill|oomd|Out Of Memory|OUT_OF_MEMORY|memory pressure",
-    r"(\S+): (?:Failed with result 'oom-kill'|A process of this unit has been killed by the OOM"
+    r"(?<!\S)(\S+): (?:Failed with result 'oom-kill'|A process of this unit has been killed by the OOM"
     r"|systemd-oomd killed)|Killed (\S+) due to memory|OOMKilled(?!\W+false)"
     r"|Detected \d+ oom.kill event|task \d+: Out Of Memory",
 )
@@ -72,6 +72,8 @@ def _child_exited(processes: Processes, name: str, status: str) -> None:
     if processes.unclaimed_kill and status != "0":
         child.now.end_with(processes.unclaimed_kill)
         processes.unclaimed_kill = None
+    elif status == "1" and child.now.is_serving and not child.now.is_stopping:
+        child.now.fail("it died with no message, as when the kernel kills it for lack of RAM")
     _exited(child, status)
     child.now.is_stopping = True
 
@@ -100,12 +102,13 @@ def _shell_saw_crash(processes: Processes, *messages: str | None) -> None:
 
 @RULES.on(
     "exited|exit status|xit code|Exit Code",
-    r"(?:(\S+) exited with code|(\S+): Main process exited, code=\w+, status="
+    r"(?:(?<!\S)(\S+) exited with code|(?<!\S)(\S+): Main process exited, code=\w+, status="
     r"|\b(?i:exit (?:status|code)):?) ?(-?\d+|0x\w+)",
 )
 def _service_exited(processes: Processes, service: str, unit: str | None, status: str) -> None:
     is_other = unit and processes.other_was_killed and not _LLAMA.search(unit)
-    if not is_other and (service is None or _is_server(processes, service)):
+    is_telling = bool(processes.by_source) or status in _SIGKILL_STATUSES
+    if is_telling and not is_other and (service is None or _is_server(processes, service)):
         _exited(processes.meant_by(service), status)
 
 

@@ -187,6 +187,11 @@ def _stopping(process: Process) -> None:
     process.now.is_stopping = True
 
 
+@TROUBLE.on("", r"(?:^|\d )[ID] |download")
+def _chatted(_: Process) -> None:
+    """Below a warning, or the next server's look for a newer file."""
+
+
 @TROUBLE.on(
     " E |rror|ERR|ail|xception|panic|abort",
     rf"(?:^|\d )E ({_MESSAGE})|^{_MESSAGE}?((?:\w+: )?(?:[\w=,|]+ ){{0,12}}"

@@ -6,14 +6,22 @@ from msgspec import Struct
 
 from infercts.memory.estimate import Estimate
 from infercts.memory.logs.records import Failure, Load
-from infercts.memory.logs.shortfall import Room, alike, counterpart, price_on, runtime_on
+from infercts.memory.logs.shortfall import (
+    Room,
+    alike,
+    counterpart,
+    estimated_before,
+    price_on,
+    runtime_on,
+)
 from infercts.memory.units import MIB
 
+Measure = Callable[[Estimate], float]  # in bytes
 _WHOLE_BUFFER = 0.75  # a refused size under this share of its estimate is one tensor of it
 
 
 class Goal(Struct, frozen=True):
-    measure: Callable[[Estimate], float]  # in bytes
+    measure: Measure
     most: float
     subject: str = "needs"  # what the measure is, before its figure
 
@@ -44,16 +52,36 @@ def under_limit(failed: Failure, whole: Estimate, limit: float | None) -> Goal:
     return Goal(lambda found: scale * estimated(found), most, "that buffer takes")
 
 
+def as_logged(load: Load, failed: Failure, whole: Estimate, room: Room) -> Measure:
+    """An estimate's need where it failed, raised by whatever the log shows beyond `whole`.
+
+    Another build's buffers may be larger than ours, and a log may hide some of its flags.
+    """
+    own = None if load.oom_after_load else counterpart(failed, whole)
+    scale = max((failed.mib or 0) * MIB / own.size, 1) if own else 1
+    unexplained = max((room.allocated or 0) - estimated_before(load, failed, whole), 0)
+    if not own and failed.kind != "scratch":  # no flag that is known here changes it
+        unexplained += (failed.mib or 0) * MIB * (not load.oom_after_load)
+
+    def measure(found: Estimate) -> float:
+        same = counterpart(failed, found)
+        return (
+            price_on(found, failed.buffer) + unexplained + (scale - 1) * (same.size if same else 0)
+        )
+
+    return measure
+
+
 def within_room(load: Load, failed: Failure, whole: Estimate, room: Room) -> Goal | None:
     """It did fail, so a cure must need less than it did, whatever the figures say."""
     if room.capacity is None:
         return None
-    needed, most = price_on(whole, failed.buffer), room.capacity
-    if needed <= most or (load.oom_after_load and failed.kind == "scratch"):
+    measure, most = as_logged(load, failed, whole, room), room.capacity
+    if (needed := measure(whole)) <= most or failed.kind == "scratch":
         # All that it is known to have got are its buffers, which leaves no scratch and no margin.
         beyond = whole.runtime[failed.buffer] + whole.margin[failed.buffer]
         most = min(most, needed - max(beyond - runtime_on(failed.buffer), MIB))
-    return Goal(lambda found: price_on(found, failed.buffer), most)
+    return Goal(measure, most)
 
 
 def within_ram(
@@ -67,11 +95,12 @@ def within_ram(
     def loaded(found: Estimate) -> float:
         return peak(found) - found.growth.total
 
-    measure = peak if load.oom_after_load or ram is not None else loaded
+    may_have_served = load.oom_after_load or not (load.buffers or load.model.file)
+    measure = peak if may_have_served or ram is not None else loaded
     held = failed.limit_mib and failed.limit_mib * MIB + whole.device_price * is_shared
     if ram is not None and measure(whole) > ram:
         return Goal(measure, ram, "the host needs")
-    if load.oom_after_load and whole.growth.total:
+    if may_have_served and whole.growth.total:
         # Saving a prompt takes room beyond the cache's limit, so half of the growth is allowed.
         reached = min(peak(whole), max(held or peak(whole), loaded(whole)))
         return Goal(peak, (loaded(whole) + reached) / 2, "the host needs")

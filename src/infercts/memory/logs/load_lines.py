@@ -181,7 +181,7 @@ def _found_device(process: Process, *descriptions: str | None) -> None:
     process.now.name_device(next(filter(None, descriptions)))
 
 
-@RULES.on("MoE cache size", rf"(\S+) MoE cache size = {SIZE} MiB")
+@RULES.on("MoE cache size", rf"(?<!\S)(\S+) MoE cache size = {SIZE} MiB")
 def _expert_cache(process: Process, name: str, size: str) -> None:
     process.now.add_buffer("MoE cache", name, as_float(size))
 
@@ -202,8 +202,8 @@ def _fitted_layers(process: Process, device: str, layers: str, overflowing: str 
 
 
 @RULES.on(
-    "model loaded|runner started|slots are idle",
-    r": model loaded|llama runner started|all slots are idle",
+    "model loaded|runner started",
+    r": model loaded|llama runner started",
 )
 def _loaded(process: Process) -> None:
     process.now.serve()

@@ -13,11 +13,12 @@ from infercts.memory.logs.records import FORMAT, Fixture, Load, Provenance
 MAX_LOADS = 1000
 _MAX_BEGUN = 16 * MAX_LOADS  # --fit tries a model many times before each load
 _MAX_LISTING = 1000  # lines
+_IDLE = "all slots are idle"
 _SPAWN = re.compile(r"(\w+: )spawning server instance with name=(.+) on port (\d+)")
 # What users and models say to each other may quote any error.
 _CHAT = re.compile(r'(?:request|response|to_send|[Pp]arsed message|chat message):.{0,8}[{\["]')
 _KEYWORDS = sorted(
-    {*commands.KEYWORDS, "spawning server"}
+    {*commands.KEYWORDS, "spawning server", _IDLE}
     | load_lines.RULES.keywords
     | failure_lines.RULES.keywords
     | failure_lines.TROUBLE.keywords
@@ -82,6 +83,9 @@ class _Reader:
     def read(self, line: str) -> None:
         processes, source = self.processes, source_of(line)
         if self._continues(source, line) or _CHAT.search(line):
+            return
+        if line.endswith(_IDLE):  # the commonest line of all, which so skips the tables
+            processes.of(source).now.serve()
             return
         if "RPC" in line and not Command.starting_in(line):
             line = processes.of(source).peers.as_devices(line)

@@ -14,8 +14,12 @@ _NAMING_THE_MODEL = ("model_file", "repository", "repository_file", "fit")
 
 def logged_flags(load: Load) -> list[str]:
     """The log's own command, or else what its settings say of it."""
-    if load.args is not None or not load.contexts:
-        return load.args or []
+    if load.args is not None:
+        return load.args
+    if not load.contexts:  # mapped weights take no buffer that the host could refuse
+        failed = load.failed
+        is_unmapped = failed and failed.kind == "model" and is_host_buffer(failed.buffer)
+        return ["--load-mode", "none"] if is_unmapped else []
     context = load.contexts[0]
     settings = {
         "-c": context.n_ctx,
@@ -80,6 +84,8 @@ def where_it_ran(launch: Launch, load: Load) -> Launch:
         return on_logged_devices(launch, load)
     failed = load.failed.buffer
     backend, number = backend_of(failed), failed.removeprefix(backend_of(failed))
+    if failed == "CPU" and load.model.architecture and not load.free_mib and not load.devices:
+        return replace(launch, devices=(), split=())  # so full a log would have named a GPU
     if is_host_buffer(failed) or (failed in launch.devices and len(launch.devices) > 1):
         return launch
     found = [device for device in load.free_mib if backend_of(device) == backend]

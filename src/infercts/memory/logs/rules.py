@@ -22,9 +22,11 @@ class Rules:
         self.keywords: set[str] = set()
 
     def on(self, keywords: str, pattern: str) -> Callable[[Handler], Handler]:
+        """With no keywords, it sees only the lines that have another rule's."""
+
         def register(handler: Handler) -> Handler:
             self._rules.append(Rule(tuple(keywords.split("|")), re.compile(pattern), handler))
-            self.keywords.update(self._rules[-1].keywords)
+            self.keywords.update(filter(None, self._rules[-1].keywords))
             return handler
 
         return register

@@ -66,12 +66,16 @@ def room_of(load: Load, failed: Failure, estimate: Estimate | None, given: float
 
 def _allocated(load: Load, failed: Failure, estimate: Estimate | None) -> float | None:
     if estimate and (is_host_buffer(failed.buffer) or not load.buffers):
-        here = [a for a in estimate.allocations if on_same_memory(failed.buffer, a.buffer)]
-        refused = None if load.oom_after_load else counterpart(failed, estimate)
-        return sum(a.size for a in (here[: here.index(refused)] if refused else here))
+        return estimated_before(load, failed, estimate)
     if not load.buffers and not load.free_mib:
         return None
     return MIB * sum(b.mib for b in load.buffers if on_same_memory(failed.buffer, b.buffer))
+
+
+def estimated_before(load: Load, failed: Failure, estimate: Estimate) -> int:
+    here = [a for a in estimate.allocations if on_same_memory(failed.buffer, a.buffer)]
+    refused = None if load.oom_after_load else counterpart(failed, estimate)
+    return sum(a.size for a in (here[: here.index(refused)] if refused else here))
 
 
 def alike(failed: Failure, estimate: Estimate) -> list[Allocation]:
