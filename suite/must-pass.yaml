@@ -1,6 +1,6 @@
 # Written by `pytest --pin-must-pass`.
 format: 1
-version: 10
+version: 11
 portable:
 - suite/attention/test_crossings.py::test_feature[bfloat16-bare-decode]
 - suite/attention/test_crossings.py::test_feature[bfloat16-bare-prefill]
@@ -986,6 +986,10 @@ portable:
 - suite/memory/test_architectures.py::test_each_architecture_that_is_called_checked_has_a_launch
 - suite/memory/test_architectures.py::test_each_fixture_is_what_its_log_says
 - suite/memory/test_architectures.py::test_kimi_k3_keeps_a_state_for_each_drafted_token
+- suite/memory/test_architectures.py::test_on_a_card_no_rough_estimate_is_above_the_exact_one[-ngl 2 -fa off]
+- suite/memory/test_architectures.py::test_on_a_card_no_rough_estimate_is_above_the_exact_one[-nkvo --cpu-moe]
+- suite/memory/test_architectures.py::test_on_a_card_no_rough_estimate_is_above_the_exact_one[-ts 1,1 -ub 16]
+- suite/memory/test_architectures.py::test_on_a_card_no_rough_estimate_is_above_the_exact_one[]
 - suite/memory/test_architectures.py::test_the_margin_covers_what_later_builds_add[llama-defaults]
 - suite/memory/test_architectures.py::test_the_margin_covers_what_later_builds_add[mistral3-defaults]
 - suite/memory/test_architectures.py::test_the_margin_covers_what_later_builds_add[qwen3-embedding-defaults]

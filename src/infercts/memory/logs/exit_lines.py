@@ -42,7 +42,8 @@ def _kernel_killed(processes: Processes, *groups: str | None) -> None:
 
 @RULES.on(
     "oom-kill|OOM killer|OOMKilled|oom_kill|oomd|Out Of Memory|OUT_OF_MEMORY|memory pressure",
-    r"(?<!\S)(\S+): (?:Failed with result 'oom-kill'|A process of this unit has been killed by the OOM"
+    r"(?<!\S)(\S+): (?:Failed with result 'oom-kill'"
+    r"|A process of this unit has been killed by the OOM"
     r"|systemd-oomd killed)|Killed (\S+) due to memory|OOMKilled(?!\W+false)"
     r"|Detected \d+ oom.kill event|task \d+: Out Of Memory",
 )
