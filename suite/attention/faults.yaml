@@ -133,3 +133,23 @@ faults:
 - name: both-parts-of-a-share-in-one-segment
   file: kernels/attention/share_kernel.py
   edits: {"is_first_part.to(tl.int32)": "0 * is_first_part.to(tl.int32)"}
+
+- name: attention-does-not-wait
+  file: kernels/attention/attend_kernel.py
+  edits: {"    follow_previous_kernel(HOPPER)\n": ""}
+  on_gpu: late-writer
+- name: replays-keep-the-first-queries
+  file: kernels/attention/launch.py
+  edits:
+    "def paged_attention(\n": |
+      import torch
+      _first = []
+      def paged_attention(q, *others):
+          if torch.cuda.is_current_stream_capturing():
+              replays, kept = _first
+              q = kept.copy_(torch.where(replays.add_(1) == 1, q, kept))
+          else:
+              _first[:] = q.new_zeros((), dtype=torch.int32), q.new_empty(q.shape)
+          _paged_attention(q, *others)
+      def _paged_attention(
+  on_gpu: test_replays

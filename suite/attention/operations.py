@@ -48,6 +48,7 @@ ATTENTION = Operation(
         "scale": values("scale", small_scale=None, unit_scale=1.0),
         "splits": values("splits", own_splits=None, one_pass=1, segments=3),
     },
+    ragged=lambda case: case.but(head_size=80),
     draw=draw_case,
     compile_shapes={
         "decode": _DECODE.under(*SMALL_POOL),

@@ -86,7 +86,7 @@ class AttentionStep(AttentionCall):
             scale=problem.scale,
             window=case.window,
             softcap=case.softcap,
-            sinks=None if problem.sinks is None else stage.input("sinks", problem.sinks),
+            sinks=None if problem.sinks is None else stage.constant("sinks", problem.sinks),
             k_descale=self._scalar("k_descale", problem.k_descale),
             v_descale=self._scalar("v_descale", problem.v_descale),
         )
@@ -101,7 +101,7 @@ class AttentionStep(AttentionCall):
                 self.other_contents[name] = getattr(problem, name)[None]
 
     def _scalar(self, name, value):
-        return None if value is None else self._stage.input(name, value[None])[0]
+        return None if value is None else self._stage.constant(name, value[None])[0]
 
     def _fill_caches(self, draws, ids, requests):
         """Only keys that some query sees are written. All else is blank."""

@@ -13,13 +13,18 @@ from suite.common.case import CONTIGUOUS, PLAIN
 
 Option = TypeVar("Option")
 DTYPES = ("bfloat16", "float16")
+# Added to a seed, it changes the tensors that are drawn, and no choice that `Draws.python` makes.
+REDRAW = 2**40
+_FAR_SEED = 1_000_003
 
 
 class Draws:
     """Float64 on the CPU: torch's other normal generators vary with the hardware."""
 
     def __init__(self, seed: int) -> None:
-        self._generator = torch.Generator().manual_seed(seed)
+        draw = round(seed / REDRAW)
+        seed -= draw * REDRAW
+        self._generator = torch.Generator().manual_seed(seed + draw * _FAR_SEED)
         self.python = random.Random(seed)
 
     def normal(self, *shape: int) -> Tensor:

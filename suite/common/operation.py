@@ -7,17 +7,20 @@ from typing import Any, Generic
 
 from infercts.harness.cases.explore import Chooser
 from infercts.harness.cases.rig import Rig
+from infercts.harness.cases.running import Run
 from infercts.harness.cases.stage import Stage
 from infercts.harness.cases.steps import Step, Steps
 from infercts.models import Shapes
 from infercts.protocol import OPERATIONS, Condition, Needs
 from infercts.results.records import Outcome
-from suite.common.axes import Axis
+from suite.common.axes import Axis, Change
 from suite.common.case import Case, Context
+from suite.common.drawing import REDRAW
 from suite.common.inputs import inputs_of
 from suite.common.workloads import Workload
 
 _MOST_DRAWS = 20
+_REDRAWS = 2  # for the replays of a case that is about graphs
 # For compile shapes. AMD's compiler specialises on storage below 2 GiB.
 SMALL_POOL = (Condition.STRIDED_CACHE,)
 LARGE_POOL = (*SMALL_POOL, Condition.HUGE_OFFSETS)
@@ -35,8 +38,8 @@ class Scenario(Generic[Case]):
     also_calls: Mapping[str, Callable[[Case], Needs]] = field(default_factory=dict)
 
     def steps_of(self, case: Case, seed: int, context: Context) -> Steps:
-        problem = cache(partial(self.problem, case, seed + case.seed, context))
-        return lambda stage: self.steps(stage, problem(), context)
+        problem = cache(lambda draw: self.problem(case, seed + case.seed + draw * REDRAW, context))
+        return lambda stage: self.steps(stage, problem(stage.draw), context)
 
     def not_applicable(self, case: Case, context: Context) -> str | None:
         for feature in OPERATIONS[self.name].opt_in:
@@ -56,6 +59,7 @@ class Operation(Scenario[Case]):
     typical: Case  # small and ragged, with as few features as can be
     axes: Mapping[str, Axis]
     only_on: Mapping[str, str] = field(default_factory=dict)  # an axis's class, to its one target
+    ragged: Change = lambda case: case  # to sizes that fill no tile, where `typical`'s do
     draw: Callable[[Chooser, Context], Case]  # serves both seeds and Hypothesis
     compile_shapes: Mapping[str, Case]  # a quick rehearsal builds only the first
     workloads: Mapping[str, Workload[Case]]
@@ -67,6 +71,11 @@ class Operation(Scenario[Case]):
         (change,) = (axis[feature] for axis in self.axes.values() if feature in axis)
         changed: Case = change(self.typical)
         return changed
+
+    def kinds_of_step(self) -> dict[str, Case]:
+        """`typical` in each class of the axis "step", or else of the first axis."""
+        axis = self.axes.get("step") or next(iter(self.axes.values()))
+        return {name: change(self.typical) for name, change in axis.items()}
 
     def drawn(self, rig: Rig, choose: Chooser, **options: Any) -> Case:
         """`draw` keeps to the scope's features and lists. A case beyond a limit is drawn again."""
@@ -92,12 +101,15 @@ def check(
     *,
     large: bool = False,
     smaller: Case | None = None,
+    run: Run | None = None,
 ) -> None:
     """Under the interpreter a large case gives way to `smaller`, or else is skipped."""
     context = context_of(rig, scenario.name)
     case, conditions = case.settled(context), case.conditions
     rig.require(scenario.name)
     if reason := scenario.not_applicable(case, context):
+        rig.skip(Outcome.NOT_APPLICABLE, reason)
+    for reason in filter(None, map(rig.machine.lacks, case.also)):
         rig.skip(Outcome.NOT_APPLICABLE, reason)
     for other, needs in scenario.also_calls.items():
         rig.require(other, needs(case))
@@ -106,4 +118,14 @@ def check(
     rig.inputs = inputs_of(case)
     steps = scenario.steps_of(case, rig.seed, context)
     instead = partial(check, rig, scenario, smaller) if smaller else None
-    rig.trial(scenario.name, case, steps, conditions, large=large or case.is_large, smaller=instead)
+    large, redraws = large or case.is_large, _REDRAWS * (Condition.GRAPH in case.also)
+    rig.trial(
+        scenario.name,
+        case,
+        steps,
+        conditions,
+        large=large,
+        smaller=instead,
+        redraws=redraws,
+        run=run,
+    )

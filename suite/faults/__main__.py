@@ -19,9 +19,10 @@ SURVIVED, BAD_USAGE, UNFINISHED = 1, 2, 10
 _SMOKE_MUST_CATCH = 0.9  # of the named faults
 
 
-def chosen(only, named, count, seed):
+def chosen(only, named, count, seed, gpu=False):
     """The named faults, the mutants in their order, and how many of those to try."""
-    faults, others = named_faults(), mutants(seed)
+    faults = [fault for fault in named_faults() if bool(fault.on_gpu) == gpu]
+    others, count = ([], 0) if gpu else (mutants(seed), count)
     if only:
         faults, others = (
             [x for x in listed if any(text in x.name for text in only)]
@@ -33,8 +34,8 @@ def chosen(only, named, count, seed):
     return faults, others, count
 
 
-def main(only, named, count, seed, workers, out, about, smoke):
-    faults, others, count = chosen(only, named, count, seed)
+def main(only, named, count, seed, workers, out, about, smoke, gpu):
+    faults, others, count = chosen(only, named, count, seed, gpu)
     if not faults and not count:
         print("ERROR: no fault or mutant is selected", file=sys.stderr)
         return BAD_USAGE
@@ -55,9 +56,12 @@ def main(only, named, count, seed, workers, out, about, smoke):
     if alarms:
         return UNFINISHED
     print("", *report.closing(trials, mutated, not_compiled), sep="\n")
+    if not gpu:
+        waiting = sum(bool(fault.on_gpu) for fault in named_faults())
+        print(f"Not tried: {waiting} faults that only a GPU shows, for which there is --gpu")
     if out:
         record = {"format": 1, **about, "seed": seed, "smoke": smoke, "not_compiled": not_compiled}
-        record |= {"named": trials, "mutants": mutated}
+        record |= {"gpu": gpu, "named": trials, "mutants": mutated}
         Path(out).write_bytes(msgspec.json.format(msgspec.json.encode(record), indent=1) + b"\n")
     if smoke:
         caught = sum(bool(trial.catch) for trial in trials)

@@ -9,7 +9,9 @@ from pathlib import Path
 from msgspec import Struct
 
 from infercts.protocol import FAMILIES
-from suite.faults.trial import USUAL_CHECK, BrokenTrial, Catch, compiles, first_catch
+from suite.faults.trial import ON_GPU, USUAL_CHECK, BrokenTrial, Catch, compiles, first_catch
+
+_ALONE = "test_card_memory"  # it reads the free memory of the whole card
 
 
 class Trial(Struct, frozen=True, kw_only=True):
@@ -27,8 +29,12 @@ class Campaign:
     def stop(self):
         self._pool.shutdown(cancel_futures=True)
 
+    def _each(self, work, items, runs_alone):
+        shared = iter(list(self._pool.map(work, [x for x in items if not runs_alone(x)])))
+        return [work(item) if runs_alone(item) else next(shared) for item in items]
+
     def try_named(self, faults):
-        trials = list(self._pool.map(partial(self._try, is_named=True), faults))
+        trials = self._each(partial(self._try, is_named=True), faults, lambda x: x.on_gpu == _ALONE)
         for fault, trial in zip(faults, trials, strict=True):
             if trial is None:
                 raise BrokenTrial(f"the fault {fault.name} does not compile")
@@ -46,18 +52,20 @@ class Campaign:
             fault.plant(folder := Path(name))
             # That a named fault compiles is shown by the whole campaign.
             must_compile = fault.file.endswith("_kernel.py") and not (self._smoke and is_named)
-            if must_compile and not compiles(folder, fault):
+            if must_compile and not fault.on_gpu and not compiles(folder, fault):
                 return None
             cases, marker, large = fault.cases, fault.marker or "not advisory", fault.large
             if self._smoke:
                 cases, marker, large = [*cases, "common"], f"smoke and {fault.subject}", False
-            options = "-m", marker
+            options, where = ("-m", marker), (ON_GPU,) * bool(fault.on_gpu)
+            if fault.on_gpu:
+                options = "-m", fault.subject, "-k", fault.on_gpu, ON_GPU
             catch = self._first_catch(folder, cases, options, large)
             if catch:
                 self._catching.add((catch.case.removeprefix("suite/"), options, large))
             usual = None
             if fault.subject in FAMILIES and not self._smoke:
-                options = "-m", fault.subject
+                options = "-m", fault.subject, *where
                 usual = bool(self._first_catch(folder, [USUAL_CHECK], options))
                 self._catching.add((USUAL_CHECK, options, False))
         trial = Trial(name=fault.name, file=fault.file, catch=catch, usual_check_catches=usual)
@@ -72,5 +80,7 @@ class Campaign:
         groups = {}
         for case, *settings in sorted(self._catching):
             groups.setdefault(tuple(settings), []).append(case)
-        alarms = self._pool.map(lambda x: self._first_catch(None, groups[x], *x), groups)
+        alarms = self._each(
+            lambda x: self._first_catch(None, groups[x], *x), groups, lambda x: _ALONE in x[0]
+        )
         return [alarm for alarm in alarms if alarm]

@@ -20,6 +20,7 @@ class Fault(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
     only: tuple[str, ...] = ()  # cases, in place of all that can reach the file
     marker: str = ""
     large: bool = False  # whether cases that the interpreter usually skips run too
+    on_gpu: str = ""  # if only a GPU shows it: the cases of test_silicon.py to try, as for -k
 
     @property
     def subject(self):
@@ -27,6 +28,8 @@ class Fault(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
 
     @property
     def cases(self):
+        if self.on_gpu:
+            return ("common/test_silicon.py",)
         reached_by = catalogues()[self.subject].reached_by
         return self.only or next(
             reached_by[start] for start in reached_by if self.file.startswith(start)

@@ -17,8 +17,10 @@ from msgspec import Struct
 from suite.faults.fault import HERE, catalogues
 
 SUITE = HERE.parent
+ON_GPU = "--require-device"  # the option with which cases run on the card
 USUAL_CHECK = "faults/usual_check.py"
 _HANG_SECONDS, _LARGE_HANG_SECONDS = 60, 600  # of processor time, so that a busy host adds none
+_MORE_TELLING = "It reads or writes", "That was"  # than the first line, since they name a cause
 _PROCESSES = multiprocessing.get_context("forkserver")
 _PROCESSES.set_forkserver_preload(["torch", "numpy", "pytest", "hypothesis", __name__])
 
@@ -73,6 +75,7 @@ class _Watcher:
 
 def _symptom(text):
     lines = [line for line in text.splitlines()[1:-1] if line.strip() and "Case(" not in line]
+    lines = [line for line in lines if line.startswith(_MORE_TELLING)] or lines
     errors = [line.removeprefix("E").strip() for line in lines if line.startswith("E ")]
     return (errors or lines or ["failed"])[0].replace(f"{SUITE.parent}/", "")[:200]
 
@@ -88,7 +91,8 @@ def _enter(folder):
 
 def _run_cases(tell, folder, cases, options, seed, large):
     _enter(folder)
-    os.environ["TRITON_INTERPRET"] = "1"  # a fault may hang, or write anywhere
+    if ON_GPU not in options:
+        os.environ["TRITON_INTERPRET"] = "1"  # a fault may hang, or write anywhere
     if any(case.startswith(USUAL_CHECK) for case in cases):
         from infercts.harness.cases.interpreter import sanitizer
 

@@ -11,6 +11,7 @@ LARGEST_SCALE = 252  # that logits are promised for
 
 
 def stale_indices(stage, name, rows, k, far=False):
+    stage.unordered.add(name)
     return stage.input(name, torch.full((rows, k), STALE, dtype=torch.int32), far, writable=True)
 
 

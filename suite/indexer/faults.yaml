@@ -135,3 +135,47 @@ faults:
 - name: workspace-moves-after-its-lock
   file: kernels/indexer/workspace.py
   edits: {"self._locked = True": "pass"}
+
+- name: scores-read-past-the-last-row
+  file: *topk
+  edits: {"loaded = (column < width) & (row < rows)": "loaded = (column >= 0) & (row < rows)"}
+  on_gpu: test_unmapped_edges and topk
+- name: first-weight-cleared-by-the-last-program
+  file: kernels/indexer/quantize_kernel.py
+  edits:
+    "    row = tl.program_id(0) * ROWS + tl.arange(0, ROWS)\n": |2
+          if (tl.program_id(0) > 0) & (tl.program_id(0) == tl.num_programs(0) - 1):
+              tl.store(scaled_weights, 0.0)
+          row = tl.program_id(0) * ROWS + tl.arange(0, ROWS)
+  on_gpu: busy-card and q_quantize
+- name: top-k-on-the-default-stream
+  file: &launch-topk kernels/indexer/topk.py
+  edits:
+    "def topk(": |-
+      def topk(*arguments):
+          is_captured = torch.cuda.is_current_stream_capturing()
+          with torch.cuda.stream(None if is_captured else torch.cuda.default_stream()):
+              _topk(*arguments)
+      def _topk(
+  on_gpu: side-stream and topk
+- name: one-top-k-in-5000-repeats-an-index
+  file: *launch-topk
+  edits:
+    "def topk(": |-
+      _launches = []
+      def topk(logits, lengths, out):
+          _topk(logits, lengths, out)
+          _launches[:] = _launches or [out.new_zeros(())]
+          out[1, 0] = torch.where(_launches[0].add_(1) % 5000 == 0, out[1, 1], out[1, 0])
+      def _topk(
+  on_gpu: test_endurance and topk
+- name: top-k-keeps-every-scratch-tensor
+  file: *launch-topk
+  edits:
+    "def topk(": |-
+      _kept = []
+      def topk(logits, lengths, out):
+          _kept.append(out.new_empty(16))
+          _topk(logits, lengths, out)
+      def _topk(
+  on_gpu: test_endurance and topk

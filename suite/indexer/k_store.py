@@ -65,7 +65,7 @@ class StoreStep(Step):
         self._inputs = {name: stage.input(name, values) for name, values in indices.items()}
         self._inputs["k"] = stage.input("k", k, far=case.far == "input")
         self._inputs["cos_sin"] = keys.place_table(stage)
-        self._inputs["norm_weight"] = stage.input("norm_weight", keys.norm)
+        self._inputs["norm_weight"] = stage.constant("norm_weight", keys.norm)
         all_padding = {"slot_mapping": torch.full((len(k),), -1)}  # as engines capture
         self.other_contents = all_padding if Condition.PADDING in stage else indices
 

@@ -141,4 +141,4 @@ class Vectors:
         rows = max(16, *(end for _, end in self.case.requests))
         table = stage.blank((rows, self.case.rotary), self._table.dtype)
         table[self._used_rows] = self._table
-        return stage.input(name, table, far=self.case.far == "table")
+        return stage.constant(name, table, far=self.case.far == "table")

@@ -3,8 +3,9 @@
 import pytest
 import torch
 
+from infercts.harness.cases.booking import NoRoom
 from infercts.harness.cases.checks import assert_identical
-from infercts.harness.cases.memory import Guarded, NoRoom
+from infercts.harness.cases.memory import Guarded
 from infercts.results.records import Outcome
 from suite.common.drawing import Draws
 

@@ -48,3 +48,70 @@ faults:
 - name: search-ends-at-256-requests
   file: *metadata
   edits: {"leap = first_leap": "leap = tl.minimum(first_leap, 128)"}
+
+- name: weights-read-past-their-end
+  file: *convolve
+  edits: {"tl.load(weight, mask=mask_channel, other=0.0)": "tl.load(weight)"}
+  on_gpu: test_unmapped_edges
+- name: taps-read-before-the-first-row
+  file: *convolve
+  edits: {"mask_token & (row >= 0) & mask_channel": "mask_token & mask_channel"}
+  on_gpu: test_unmapped_edges
+- name: convolution-does-not-wait
+  file: *convolve
+  edits: {"    follow_previous_kernel(HOPPER)\n": ""}
+  on_gpu: late-writer
+- name: first-row-cleared-by-the-last-program
+  file: *convolve
+  edits:
+    "    mask_token = offs_token < tokens\n": |2
+          if (tl.program_id(0) > 0) & (tl.program_id(0) == tl.num_programs(0) - 1):
+              tl.store(out, 0.0)
+          mask_token = offs_token < tokens
+  on_gpu: busy-card
+- name: convolution-on-the-default-stream
+  file: &launch kernels/sconv/launch.py
+  edits:
+    "def sconv(\n": |
+      def sconv(*arguments):
+          is_captured = torch.cuda.is_current_stream_capturing()
+          with torch.cuda.stream(None if is_captured else torch.cuda.default_stream()):
+              _sconv(*arguments)
+      def _sconv(
+  on_gpu: side-stream
+- name: second-replay-loses-its-output
+  file: *launch
+  edits:
+    "def sconv(\n": |
+      _replays = []
+      def sconv(x, weight, state, out, batch, stream):
+          _sconv(x, weight, state, out, batch, stream)
+          if torch.cuda.is_current_stream_capturing():
+              out.mul_(_replays[0].add_(1) != 2)
+          else:
+              _replays[:] = [x.new_zeros((), dtype=torch.int32)]
+      def _sconv(
+  on_gpu: test_replays
+- name: one-convolution-in-5000-is-wrong
+  file: *launch
+  edits:
+    "def sconv(\n": |
+      _launches = __import__("itertools").count(1)
+      def sconv(x, weight, state, out, batch, stream):
+          _sconv(x, weight, state, out, batch, stream)
+          if next(_launches) % 5000 == 0:
+              out[0, :1].add_(1)
+      def _sconv(
+  on_gpu: test_endurance
+- name: convolution-leaks-behind-torchs-back
+  file: *launch
+  edits:
+    "def sconv(\n": |
+      import ctypes
+      _driver = ctypes.CDLL("libcuda.so.1")
+      def sconv(*arguments):
+          _sconv(*arguments)
+          if not torch.cuda.is_current_stream_capturing():
+              _driver.cuMemAlloc_v2(ctypes.byref(ctypes.c_uint64()), ctypes.c_size_t(4096))
+      def _sconv(
+  on_gpu: test_card_memory

@@ -69,7 +69,7 @@ class Engine:
         self._table = table + first_page
         places = map(partial(locate_positions, page_size=size), self._table, problem.spans)
         self._slots = [page * size + slot for page, slot in places]
-        self._weight = stage.input("weight", problem.weight)
+        self._weight = stage.constant("weight", problem.weight)
         self._builder = SconvBatchBuilder(backend.sconv_seq_metadata, 32, stage.device)
 
     def step(self, spans):

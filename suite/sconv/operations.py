@@ -70,6 +70,7 @@ SCONV = Operation(
         "activation": values("silu", linear=False, silu=True),
         "residual": values("residual", bare=False, residual=True),
     },
+    ragged=lambda case: case.but(heads=3, width=100),
     draw=draw_case,
     compile_shapes={
         "4096 channels": _WIDE.under(*SMALL_POOL),

@@ -76,7 +76,7 @@ class SconvStep(Step):
         self._want, self._bound = (torch.cat([*problem.new_rows(a), pad]) for a, pad in by_part)
         self.x = stage.input("x", x, **placing(case, "x"))
         self.out = stage.output("out", x.shape, problem.dtype, **placing(case, "out"))
-        self.weight = stage.input("weight", problem.weight)
+        self.weight = stage.constant("weight", problem.weight)
 
         starts = starts_of([0 if request is None else case.requests[request][0] for request in ids])
         seq_idx, query_start = sequence_metadata(starts, len(x))

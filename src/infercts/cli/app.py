@@ -16,6 +16,7 @@ from infercts.cli.faults import faults
 from infercts.cli.merge import merge
 from infercts.cli.qualify import qualify
 from infercts.cli.report import report
+from infercts.cli.soak import soak
 from infercts.cli.verify import verify
 
 app = typer.Typer(
@@ -29,6 +30,7 @@ app.command()(check)
 app.command()(merge)
 app.command("compile")(compile_)
 app.command()(bench)
+app.command()(soak)
 app.command("compare")(compare_)
 app.command()(verify)
 app.command()(report)

@@ -50,6 +50,12 @@ def visible_cards() -> tuple[list[dict[str, str]], str | None]:
 
 
 def qualify_each(job: Job, out: Path, resume: bool) -> int:
+    endings = run_on_each(job, out, resume, doing="Qualifying")
+    return show(endings[""]) if "" in endings else _show_all(endings)
+
+
+def run_on_each(job: Job, out: Path, resume: bool, doing: str) -> dict[str, Ending]:
+    """By each card's folder. With no card there is one run, whose name is empty."""
     with catching_signals() as caught, Folder(out) as top, ExitStack() as folders:
         earlier_cards = len(list(out.glob(f"{CARD_PREFIX}[0-9]*"))) if resume else 0
         if not resume:
@@ -76,7 +82,7 @@ def qualify_each(job: Job, out: Path, resume: bool) -> int:
             if doubt and not cards:
                 processes[0].take([Problem(doubt)])
             if cards:
-                print(f"Qualifying {len(cards)} cards side by side, into {out}", flush=True)
+                print(f"{doing} {len(cards)} cards side by side, into {out}", flush=True)
             labels = [folder.path.name for folder in own] or [""]
             with Progress(dict(zip(processes, labels, strict=True))) as progress:
                 run_all(processes, caught, progress.show)
@@ -92,7 +98,7 @@ def qualify_each(job: Job, out: Path, resume: bool) -> int:
         add_card_memory(dict(zip(processes, endings.values(), strict=True)), caught)
     if top.shelf:
         print(f"The earlier result is in {top.shelf}")
-    return _show_all(endings) if cards else show(endings[""])
+    return endings
 
 
 def _jobs(job: Job, cards: list[dict[str, str]]) -> list[Job]:
@@ -120,6 +126,10 @@ def _show_all(endings: dict[str, Ending]) -> int:
         lines += _about(name, ending.result) + ending.notes
     lines += [*circumstances(worst), one_line(f"Not tested: {'; '.join(worst.not_tested)}")]
     print(*lines, *_outliers(results), f"Verdict: {worst.headline}", sep="\n")
+    return worst_status(endings)
+
+
+def worst_status(endings: dict[str, Ending]) -> int:
     statuses = {ending.status for ending in endings.values()}
     return next((status for status in (BAD_USAGE, FAILED, UNFINISHED) if status in statuses), 0)
 

@@ -11,6 +11,7 @@ from typing import Annotated
 import msgspec
 import typer
 
+from infercts.cli.each_device import visible_cards
 from infercts.errors import InputError
 from infercts.provenance import KIT, suite_identity
 
@@ -27,6 +28,9 @@ def faults(
     smoke: Annotated[
         bool, typer.Option("--smoke", help="Run only the smoke tier, which must catch 90%.")
     ] = False,
+    gpu: Annotated[
+        bool, typer.Option("--gpu", help="Try only the faults that need a GPU, on a Hopper card.")
+    ] = False,
     seed: Annotated[int, typer.Option(help="Seeds the samples, and every case's inputs.")] = 0,
     workers: Annotated[
         int | None, typer.Option(min=1, help="Faults tried at once. Default: one a core.")
@@ -35,12 +39,16 @@ def faults(
         Path | None, typer.Option(dir_okay=False, help="Save every trial in this new JSON file.")
     ] = None,
 ) -> None:
-    """Seed faults into the project's own code, and show which the suite catches. Needs no GPU.
+    """Seed faults into the project's own code, and show which the suite catches.
 
     Exits 1 if one survives that is not explained; 10 if the measurement is unfinished.
     """
     if out and (out.exists() or not out.absolute().parent.is_dir()):
         raise InputError(f"--out must name a new file in an existing folder, not {out}")
+    if gpu and smoke:
+        raise InputError("--gpu tries cases outside the smoke tier, so it takes no --smoke")
+    if gpu and not visible_cards()[0]:
+        raise InputError("--gpu needs a GPU, and torch sees none")
     # Imported late, so that the command line starts quickly.
     from infercts.harness.cases.machine import has_triton
     from infercts.harness.cases.resources import cores
@@ -54,7 +62,7 @@ def faults(
     }
     options: dict[str, object] = {"only": only, "named": named, "count": mutants, "seed": seed}
     options |= {"about": about, "workers": workers or cores(), "out": out and str(out.absolute())}
-    options["smoke"] = smoke
+    options |= {"smoke": smoke, "gpu": gpu}
     path = os.pathsep.join(filter(None, [str(KIT), os.environ.get("PYTHONPATH")]))
     environment = os.environ | {"PYTHONPATH": path, "PYTHONDONTWRITEBYTECODE": "1"}
     # From the kit's folder, since another `suite` in the current one would come first.

@@ -9,7 +9,12 @@ from enum import Enum
 class Traits:
     default: bool  # whether it is on in every case, or only in those that ask for it
     requires: tuple[str, ...] = ()  # earlier conditions, without which it is off too
+    excludes: tuple[str, ...] = ()  # earlier conditions, which it turns off
     needs_gpu: bool = False
+
+
+# These put bytes between a tensor's last element and the end of its memory.
+_GAPS = "strided-cache", "strided-io", "odd-strides", "huge-offsets"
 
 
 class Condition(str, Enum):
@@ -28,6 +33,10 @@ class Condition(str, Enum):
     HUGE_OFFSETS = "huge-offsets", Traits(default=True)
     REUSE = "reuse", Traits(default=False)  # it doubles the interpreter's work
     GRAPH = "graph", Traits(default=True, needs_gpu=True)
+    UNMAPPED_EDGES = "unmapped-edges", Traits(default=False, excludes=_GAPS)
+    LATE_WRITER = "late-writer", Traits(default=False, needs_gpu=True)
+    SIDE_STREAM = "side-stream", Traits(default=False, needs_gpu=True)
+    BUSY_CARD = "busy-card", Traits(default=False, needs_gpu=True)
 
     _value_: str
     traits: Traits
@@ -47,5 +56,5 @@ def possible(wanted: Iterable[Condition], *, on_gpu: bool) -> Conditions:
     kept: set[Condition] = set()
     for condition in sorted(wanted, key=list(Condition).index):
         if kept.issuperset(condition.traits.requires) and on_gpu >= condition.traits.needs_gpu:
-            kept.add(condition)
+            kept = {it for it in kept if it not in condition.traits.excludes} | {condition}
     return frozenset(kept)

@@ -7,7 +7,7 @@ import msgspec
 from msgspec.structs import replace
 
 from infercts.results.causes import without_idle_inputs
-from infercts.results.records import Case, Evidence, Outcome, Result, Stack
+from infercts.results.records import Case, Evidence, Health, Outcome, Result, Stack
 from infercts.results.verdict import judged
 
 # Where a case reports more than once (phases, cards, attempts), the worst stands.
@@ -56,6 +56,12 @@ class Finished(_Event):
     kernels: list[str] = []
 
 
+class Examined(_Event):
+    """A card's health: before the run, and again once that has ended."""
+
+    health: Health
+
+
 class Problem(_Event):
     text: str
     is_bad_input: bool = False
@@ -79,7 +85,19 @@ class Closed(_Event):
     status: int
 
 
-Event = Loading | Opened | Planned | Joined | Began | Finished | Problem | Notice | Broke | Closed
+Event = (
+    Loading
+    | Opened
+    | Planned
+    | Joined
+    | Began
+    | Finished
+    | Examined
+    | Problem
+    | Notice
+    | Broke
+    | Closed
+)
 decode_event = msgspec.json.Decoder(Event).decode
 
 
@@ -103,6 +121,7 @@ class Journal:
         self.finished_before = set(self.finished)
         self.problems = list(opening.problems)
         self.stacks = opening.all_stacks if self.finished else []
+        self._health = list(opening.health)
         self._joined: list[int] = []  # places in `stacks`
         self._kernels = defaultdict(set, {name: {*seen} for name, seen in opening.kernels.items()})
         for event in events:
@@ -125,6 +144,9 @@ class Journal:
                 self._finish(case)
                 if case.operation and kernels:
                     self._kernels[case.operation].update(kernels)
+            case Examined(health):
+                begun = replace(health, after={})
+                self._health = [it for it in self._health if it != begun] + [health]
             case Problem(text) if text not in self.problems:
                 self.problems.append(text)
             case Broke(traceback):
@@ -148,6 +170,7 @@ class Journal:
                 seconds=round(self.header.seconds + seconds, 1),
                 stack=stack,
                 other_stacks=others,
+                health=self._health,
                 kernels={name: sorted(seen) for name, seen in sorted(self._kernels.items())},
                 problems=self.problems + [CUT_SHORT] * (not has_ended),
                 cases=[cases[case_id] for case_id in sorted(cases)],

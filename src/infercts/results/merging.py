@@ -42,6 +42,7 @@ def merged(results: Sequence[tuple[str, Result]], required: Sequence[str] = ()) 
             whole_suite=all(result.whole_suite for _, result, _ in shards),
             problems=_absent_or_repeated(shards, shard.count),
             card_memory=shards[0][1].card_memory,
+            health=[card for _, result, _ in shards for card in result.health],
             cases=unfinished,
         )
     )

@@ -285,6 +285,24 @@ class Resumption(Struct, kw_only=True):
     finished_before: int  # cases
 
 
+class Health(Struct, kw_only=True):
+    """A card's error counters and throttling, as far as NVML or amdsmi offers them."""
+
+    card: str  # its UUID, or else its place on the bus
+    before: dict[str, int | str]
+    after: dict[str, int | str] = {}  # empty if the run did not end
+
+    def changes(self) -> list[str]:
+        found = []
+        for name, now in self.after.items():
+            then = self.before.get(name)
+            if isinstance(now, int) and isinstance(then, int) and now > then:
+                found.append(f"{now - then:,} {name}")
+            elif isinstance(now, str) and now != "none":
+                found.append(f"{name} at the end ({now})")
+        return found
+
+
 class Result(Struct, kw_only=True):
     format: int = FORMAT
     verdict: Verdict | None  # None for a run that passed, and claims no verdict
@@ -293,7 +311,7 @@ class Result(Struct, kw_only=True):
     suite: Suite
     started: datetime
     seconds: float
-    command: str = "qualify"  # or check, bench, compile or pytest
+    command: str = "qualify"  # or check, bench, soak, compile or pytest
     selection: Selection = field(default_factory=Selection)
     options: list[str] = []  # all that pytest was given
     required: list[str] = []  # by --require
@@ -306,6 +324,7 @@ class Result(Struct, kw_only=True):
     other_stacks: list[Stack] = []  # of workers on other cards or hosts
     scopes: dict[str, Scope]  # one for each operation that the backend has
     kernels: dict[str, list[str]] = {}  # by operation: entry points called, Triton kernels seen
+    health: list[Health] = []  # of each card on the machine that the run was started on
     conditions_off: list[str]
     whole_suite: bool  # False where the must-pass lists may be missing cases
     problems: list[str]  # whatever cut the run short
@@ -314,6 +333,10 @@ class Result(Struct, kw_only=True):
     card_memory: CardMemory | None = None  # advisory, and from `qualify` alone
     waivers: list[WaiverUse] = []
     cases: list[Case]
+
+    def health_lines(self) -> list[str]:
+        changed = (card for card in self.health if card.changes())
+        return [f"Card {it.card} had {', '.join(it.changes())}" for it in changed]
 
     @property
     def all_stacks(self) -> list[Stack]:

@@ -73,4 +73,5 @@ def circumstances(result: Result) -> list[str]:
             for it in result.resumed
         ),
     }
-    return [f"{name}: {text}" for name, text in lines.items() if text] + result.notices
+    notices = result.health_lines() + result.notices
+    return [f"{name}: {text}" for name, text in lines.items() if text] + notices

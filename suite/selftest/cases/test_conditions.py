@@ -75,6 +75,14 @@ def waits_for_the_device(right):
     return operation
 
 
+def uses_the_default_stream(right):
+    def operation(*arguments):
+        with torch.cuda.stream(torch.cuda.default_stream()):
+            right(*arguments)
+
+    return operation
+
+
 def assert_caught(rig, broken, scenario, case, breaking, condition):
     functions = {name: getattr(plain, name) for name in OPERATIONS}
     functions[broken] = breaking(functions[broken])
@@ -108,3 +116,9 @@ def test_wait_for_the_device_fails_under_graph(rig_with, trial):
     rig = rig_with("torch", graph=True)
     rig.setup.backend.scopes[trial[0]] = Scope()
     assert assert_caught(rig, *trial, waits_for_the_device, Condition.GRAPH) is FailureKind.ERROR
+
+
+@pytest.mark.silicon
+@named("trial", TYPICAL)
+def test_default_stream_fails_under_side_stream(rig_with, trial):
+    assert_caught(rig_with("torch"), *trial, uses_the_default_stream, Condition.SIDE_STREAM)

@@ -7,9 +7,8 @@ import pytest
 import torch
 
 from infercts.harness.cases import booking
-from infercts.harness.cases.booking import Booking
+from infercts.harness.cases.booking import Booking, NotBooked
 from infercts.harness.cases.machine import Machine
-from infercts.harness.cases.memory import NotBooked
 
 pytestmark = pytest.mark.selftest
 GIB = 2**30

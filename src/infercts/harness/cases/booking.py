@@ -10,9 +10,22 @@ import tempfile
 import time
 from pathlib import Path
 
+import torch
+
 _UNIT_BYTES = 2**28
 _UNBOOKED_BYTES = 2**28  # which every worker has beside its context
 _LOCKS_A_NAME = 2**16
+
+
+class NoRoom(torch.OutOfMemoryError):
+    """The card cannot hold a case's own tensors, which is no fault of the backend."""
+
+
+class NotBooked(BaseException):
+    """Other cases have booked the card's memory. Not an Exception, which a backend might catch."""
+
+    def __init__(self, size: int) -> None:
+        self.size = size  # that the case needs so far
 
 
 class LockFile:

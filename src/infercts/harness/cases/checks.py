@@ -1,6 +1,7 @@
 """Comparisons that name the worst element."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 
 import torch
@@ -24,6 +25,16 @@ class Mismatch(AssertionError):
     def __init__(self, message: str = "", compared: Compared | None = None) -> None:
         super().__init__(message)
         self.compared = compared
+
+
+@contextmanager
+def saying(when: str) -> Iterator[None]:
+    """Adds a line to a Mismatch."""
+    try:
+        yield
+    except Mismatch as problem:
+        problem.args = (f"{problem}\n{when}",)
+        raise
 
 
 def first_true(mask: Tensor) -> tuple[int, ...]:

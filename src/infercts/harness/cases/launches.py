@@ -21,7 +21,8 @@ def watching_launches(notice: Callable[[str], None]) -> Iterator[None]:
         run = kind.run
 
         def run_noticed(self: Any, *args: Any, **kwargs: Any) -> Any:
-            notice(self.fn.__name__)
+            if not self.fn.__module__.startswith("infercts.harness."):
+                notice(self.fn.__name__)
             return run(self, *args, **kwargs)
 
         return patch.object(kind, "run", run_noticed)

@@ -16,6 +16,7 @@ from infercts.backends import Backend
 from infercts.errors import InputError
 from infercts.harness.cases import interpreter
 from infercts.harness.cases.resources import cores
+from infercts.protocol import Condition
 from infercts.provenance import backend_digest
 from infercts.results.privacy import switch_value
 from infercts.results.records import Device, Stack
@@ -25,6 +26,7 @@ from infercts.targets.detect import Card, detect_card, driver_version, installed
 
 _MOST_THREADS = 8
 _OLDEST_TRITON = 3, 6
+_FIRST_WITH_DEPENDENT_LAUNCH = 90
 
 
 @dataclass(frozen=True)
@@ -58,6 +60,18 @@ class Machine:
             fp8=own.fp8,
             fp4_dot=fp4_dot,
         )
+
+    def lacks(self, condition: Condition) -> str | None:
+        """Why a condition that needs a GPU does not apply to this one."""
+        if not self.card:
+            return None
+        own = self.card.target
+        is_older = own.is_amd or int(own.arch.removeprefix("sm_")) < _FIRST_WITH_DEPENDENT_LAUNCH
+        if condition is Condition.LATE_WRITER and is_older:
+            return f"{own.arch} has no dependent launch"
+        if condition in (Condition.LATE_WRITER, Condition.BUSY_CARD) and not has_triton():
+            return f"the stack has no Triton, in which the kernel for {condition.value} is written"
+        return None
 
     def probe(self) -> str | None:
         """Why the card cannot do even the simplest work."""

@@ -9,8 +9,11 @@ import torch
 from torch import Tensor
 
 from infercts.harness.cases import booking
+from infercts.harness.cases.booking import NoRoom, NotBooked
+from infercts.harness.cases.edges import Edge, Side, mapped_bytes
 
 GUARD_BYTES = 4096
+VECTOR_BYTES = 16  # the alignment that a tensor keeps at the end of a mapping
 FAR_ELEMENTS, FAR_BYTES = 2**31, 2**32  # a far offset is past both
 _ALIGNMENT = 16  # elements; what engines keep, and what Triton specialises on
 _MAP_NORESERVE = 0x4000 if sys.platform == "linux" else 0
@@ -53,22 +56,15 @@ def nan_byte(dtype: torch.dtype) -> int:
     return 0x80 if dtype == torch.float8_e4m3fnuz else 0xFF
 
 
-class NoRoom(torch.OutOfMemoryError):
-    """The card cannot hold a case's own tensors, which is no fault of the backend."""
-
-
-class NotBooked(BaseException):
-    """Other cases have booked the card's memory. Not an Exception, which a backend might catch."""
-
-    def __init__(self, size: int) -> None:
-        self.size = size  # that the case needs so far
+def _book(size: int, device: torch.device) -> None:
+    if device.type == "cuda":
+        total = torch.cuda.memory_reserved() + mapped_bytes() + size
+        if not booking.own.grow_to(total):
+            raise NotBooked(total)
 
 
 def allocate_bytes(size: int, device: torch.device, fill: int, sparse: bool = False) -> Tensor:
-    if device.type == "cuda" and not booking.own.grow_to(
-        total := torch.cuda.memory_reserved() + size
-    ):
-        raise NotBooked(total)
+    _book(size, device)
     if not sparse or device.type != "cpu":
         try:
             return torch.full((size,), fill, dtype=torch.uint8, device=device)
@@ -82,12 +78,27 @@ def allocate_bytes(size: int, device: torch.device, fill: int, sparse: bool = Fa
 
 
 class Guarded:
-    """Device bytes between two guard bands."""
+    """Device bytes between two guard bands. On the side `edge`, the mapping ends instead."""
 
-    def __init__(self, size: int, device: torch.device, fill: int, sparse: bool = False) -> None:
-        self._fill = fill
-        self._whole = allocate_bytes(size + 2 * GUARD_BYTES, device, fill, sparse)
-        self._bands = self._whole[:GUARD_BYTES], self._whole[-GUARD_BYTES:]
+    def __init__(
+        self,
+        size: int,
+        device: torch.device,
+        fill: int,
+        sparse: bool = False,
+        edge: Side | None = None,
+        alignment: int = VECTOR_BYTES,
+    ) -> None:
+        self._fill, self._first = fill, 0 if edge == "start" else GUARD_BYTES
+        total = self._first + size + (-size % alignment if edge == "end" else GUARD_BYTES)
+        self.edge = None
+        if edge:
+            _book(total, device)
+            self.edge = Edge(total, device, edge)
+            self._whole = self.edge.bytes
+        else:
+            self._whole = allocate_bytes(total, device, fill, sparse)
+        self._bands = self._whole[: self._first], self._whole[self._first + size :]
         for band in self._bands:
             band.fill_(fill)
 
@@ -95,7 +106,7 @@ class Guarded:
         self, dtype: torch.dtype, shape: Sequence[int], strides: Sequence[int], start: int = 0
     ) -> Tensor:
         """A tensor from byte `start` on, with a storage offset."""
-        offset = (GUARD_BYTES + start) // dtype.itemsize
+        offset = (self._first + start) // dtype.itemsize
         storage = self._whole.untyped_storage()
         return self._whole.new_empty(0, dtype=dtype).set_(storage, offset, shape, strides)
 
@@ -103,7 +114,7 @@ class Guarded:
         self, dtype: torch.dtype, shape: Sequence[int], strides: Sequence[int]
     ) -> Tensor:
         """A tensor whose storage starts where it does."""
-        storage = self._whole.untyped_storage()[GUARD_BYTES:]
+        storage = self._whole.untyped_storage()[self._first :]
         return self._whole.new_empty(0, dtype=dtype).set_(storage, 0, shape, strides)
 
     def changed_guard_bytes(self) -> int:
@@ -113,7 +124,14 @@ class Guarded:
 class Buffer:
     """A tensor on the device, with a compact image on the host of what its rows should hold."""
 
-    def __init__(self, values: Tensor, layout: Layout, device: torch.device, fill: int) -> None:
+    def __init__(
+        self,
+        values: Tensor,
+        layout: Layout,
+        device: torch.device,
+        fill: int,
+        edge: Side | None = None,
+    ) -> None:
         self._outermost, self.size, self.fill = layout.outermost, values.nbytes, fill
         values = self._turned(values)
         rows, item = len(values), values.element_size()
@@ -129,7 +147,8 @@ class Buffer:
             pitch = max(pitch, -(-far // (first_far_row * _ALIGNMENT)) * _ALIGNMENT + layout.odd)
         skipped = layout.first_row * pitch * item
         size = skipped + max(rows - 1, 0) * pitch * item + row_bytes
-        self._memory = Guarded(size, device, fill, sparse=layout.far or skipped > 0)
+        self._memory = Guarded(size, device, fill, sparse=layout.far or skipped > 0, edge=edge)
+        self.edge = self._memory.edge
         self.rows = self._memory.view(torch.uint8, (rows, row_bytes), (pitch * item, 1), skipped)
         shape, strides = (layout.first_row + rows, *values.shape[1:]), (pitch, *self._strides[1:])
         if layout.padded or layout.odd:
@@ -144,6 +163,12 @@ class Buffer:
 
     def _elements(self, image: Tensor) -> Tensor:
         return image.view(-1).view(self._dtype).as_strided(self._shape, self._strides, self._shift)
+
+    def elements_in(self, images: Tensor) -> Tensor:
+        """A view of the elements in a stack of copies of `rows`."""
+        flat = images.flatten(1).view(self._dtype)[:, self._shift :]
+        stacked = flat.as_strided((len(flat), *self._shape), (flat.stride(0), *self._strides))
+        return stacked.transpose(1, 1 + self._outermost)
 
     def restore(self) -> None:
         self.rows.copy_(self._image)

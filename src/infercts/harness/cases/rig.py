@@ -11,24 +11,26 @@ from typing import NoReturn, TypeVar
 import pytest
 import torch
 
-from infercts.harness.cases import booking
+from infercts.harness.cases import booking, edges
+from infercts.harness.cases.booking import NoRoom, NotBooked
 from infercts.harness.cases.checks import Mismatch
 from infercts.harness.cases.clues import clues_of
 from infercts.harness.cases.diagnosis import describe_error, explain, names, needed_conditions
 from infercts.harness.cases.isolation import IsolatedBackend
 from infercts.harness.cases.launches import watching_launches
-from infercts.harness.cases.memory import NoRoom, NotBooked
 from infercts.harness.cases.reproducers.saving import Reproducer
+from infercts.harness.cases.running import Run, run_steps
 from infercts.harness.cases.setup import Setup
 from infercts.harness.cases.stage import ODD_TURNS, Stage
-from infercts.harness.cases.steps import Steps, run_steps
+from infercts.harness.cases.steps import Steps
 from infercts.protocol import Condition, Needs, Scope, Unsupported
-from infercts.protocol.conditions import Conditions, possible
+from infercts.protocol.conditions import DEFAULT_CONDITIONS, Conditions, possible
 from infercts.results.builds import Build
 from infercts.results.records import Clues, Evidence, Example, FailureKind, Outcome
 
 Result = TypeVar("Result")
 _REFUSALS = Unsupported, pytest.skip.Exception, pytest.xfail.Exception
+_UNTRIED = "The device is left in an error state, so no serving condition was tried alone."
 _TRIES_FOR_ROOM = 10  # with the whole card booked, a second apart
 _SPARE_BYTES = 2**30  # for the tensors that a case has yet to allocate
 
@@ -68,6 +70,7 @@ class Rig:
         self.example: Example | None = None  # the input that a property tried last
         self.skipped_as = Outcome.SKIPPED
         self._size = 0  # bytes of the last attempt's tensors
+        self._suspected: str | None = None
 
     def skip(self, outcome: Outcome, reason: str) -> NoReturn:
         self.skipped_as = outcome
@@ -90,7 +93,16 @@ class Rig:
     def applicable(self, operation: str, conditions: Conditions) -> Conditions:
         """Those that the options, the operation's scope and this machine leave on."""
         allowed = self.setup.backend.allowed(operation, conditions - self.setup.without)
-        return possible(allowed, on_gpu=self.machine.card is not None)
+        offered = (condition for condition in allowed if not self.machine.lacks(condition))
+        return possible(offered, on_gpu=self.machine.card is not None)
+
+    def suspect(self, cause: str | None) -> None:
+        """What it would mean if the device faulted or the process died from now on."""
+        self._suspected = cause
+        self.setup.watchdog.tell(suspected=cause)
+
+    def is_interpreted(self) -> bool:
+        return not self.machine.card and self.operation in self.setup.triton_operations
 
     def trial(
         self,
@@ -101,16 +113,21 @@ class Rig:
         *,
         large: bool = False,
         smaller: Callable[[], None] | None = None,
+        redraws: int = 0,
+        run: Run | None = None,
     ) -> None:
         """Runs and checks the steps, under the conditions that apply. A failure prints `case`.
 
-        Under the interpreter a `large` case gives way to `smaller`, or else is skipped.
+        Under the interpreter a `large` case gives way to `smaller`, or else is skipped. A graph
+        is also replayed on so many `redraws`. `run` takes the place of the usual launches.
         """
         self.require(operation)
         setup, conditions = self.setup, self.applicable(operation, conditions)
+        usual = partial(run_steps, witness=self, redraws=redraws)
+        attempt = partial(self._attempt, run or usual, steps)
         must_not_interpret = large and not self.machine.card and not setup.interprets_large_cases
 
-        reproducer = Reproducer(self, operation, case, steps, self._attempt)
+        reproducer = Reproducer(self, operation, case, steps, partial(self._attempt, usual))
 
         def skip_if_interpreted() -> None:
             if must_not_interpret and operation in setup.triton_operations:
@@ -125,7 +142,7 @@ class Rig:
             skip_if_interpreted()
             with watching_launches(notice_launch), setup.watchdog.calling(operation):
                 reproducer.run_ahead(conditions)
-                checks = self._attempt(steps, conditions)
+                checks = attempt(conditions)
         except _TooLarge:
             if smaller is None:
                 self.skip(Outcome.SKIPPED, "too large for Triton's interpreter")
@@ -148,9 +165,9 @@ class Rig:
         if what is None and smaller:
             smaller()
         else:
-            diagnosis = self._diagnose(steps, conditions, clues)
+            diagnosis = "" if run else self._diagnose(attempt, conditions, clues)
             saved = reproducer.save(conditions, clues, str(what))
-            failure = CaseFailure(f"{case}\n{what}\n{diagnosis}{saved}", kind)
+            failure = CaseFailure(f"{case}\n{what}\n{diagnosis}".rstrip() + saved, kind)
             failure.clues = clues
             raise failure
 
@@ -158,17 +175,19 @@ class Rig:
         """One for each turn. In later ones rows are outermost, and the farthest must be real."""
         later = [conditions - {Condition.PADDING}] * (ODD_TURNS - 1)
         turns = [conditions, *later] if Condition.ODD_STRIDES in conditions else [conditions]
+        turns *= len(edges.SIDES) if Condition.UNMAPPED_EDGES in conditions else 1
         return [partial(Stage, on, self.device, self.seed, n) for n, on in enumerate(turns)]
 
-    def _attempt(self, steps: Steps, conditions: Conditions) -> list[float | None]:
-        def run(new_stage: Callable[[], Stage]) -> list[float | None]:
+    def _attempt(self, run: Run, steps: Steps, conditions: Conditions) -> list[float | None]:
+        def take(new_stage: Callable[[], Stage]) -> list[float | None]:
+            edges.free_unused()
             stage = new_stage()
             try:
-                return list(run_steps(stage, steps))
+                return list(run(stage, steps))
             finally:
                 self._size = sum(buffer.size for buffer in stage.buffers.values())
 
-        turns = [self.when_there_is_room(partial(run, new)) for new in self._stages(conditions)]
+        turns = [self.when_there_is_room(partial(take, new)) for new in self._stages(conditions)]
         return [fraction for checks in turns for fraction in checks]
 
     def when_there_is_room(self, work: Callable[[], Result]) -> Result:
@@ -189,16 +208,23 @@ class Rig:
             time.sleep(shortages > 1)
         return work()
 
-    def _diagnose(self, steps: Steps, conditions: Conditions, clues: Clues) -> str:
+    def _diagnose(
+        self, attempt: Callable[[Conditions], object], conditions: Conditions, clues: Clues
+    ) -> str:
         def fails(under: Conditions) -> bool:
             try:
-                self._attempt(steps, possible(under, on_gpu=self.machine.card is not None))
+                attempt(possible(under, on_gpu=self.machine.card is not None))
             except (*_REFUSALS, NoRoom):
                 return False
             except Exception:
                 return True
             return False
 
+        if self._suspected and self.machine.is_broken():
+            clues.needs = [Condition.UNMAPPED_EDGES.value]
+            return self._suspected
+        if self._suspected:  # it was an ordinary exception
+            self.suspect(None)
         if not self.diagnoses:
             return ""
         if not self.machine.is_broken():
@@ -206,4 +232,5 @@ class Rig:
             if not self.machine.is_broken():
                 self.setup.last_diagnosis, clues.needs = needed, names(needed)
                 return explain(needed)
-        return "The device is left in an error state, so no serving condition was tried alone."
+        own = "".join(f" The case adds {name}." for name in names(conditions - DEFAULT_CONDITIONS))
+        return f"{_UNTRIED}{own}"

@@ -11,27 +11,44 @@ import torch
 from torch import Tensor
 
 from infercts.harness.cases.checks import Mismatch, first_true
-from infercts.harness.cases.memory import Buffer, Guarded, Layout, allocate_bytes, nan_byte
+from infercts.harness.cases.edges import SIDES, Edge
+from infercts.harness.cases.memory import (
+    VECTOR_BYTES,
+    Buffer,
+    Guarded,
+    Layout,
+    allocate_bytes,
+    nan_byte,
+)
 from infercts.protocol import Allocator, Condition
 from infercts.protocol.conditions import Conditions
 
 ODD_TURNS = 3  # with odd strides, each inner dimension of a tensor is outermost once
+_RAW_ALIGNMENT = 256  # of a workspace of bytes, which a backend carves up as it would an allocation
 _HARMLESS_BYTE = 0x01  # next to 0 as a float, but a stray store of 0 still shows
 _LARGE_FINITE_BYTE = 0x42  # 48.6 as fp32: a stale maximum that wins, where NaN might be ignored
 
 
 class Stage:
     def __init__(
-        self, conditions: Conditions, device: torch.device, seed: int, turn: int = 0
+        self, conditions: Conditions, device: torch.device, seed: int, turn: int = 0, draw: int = 0
     ) -> None:
         self.conditions, self.device, self._turn = conditions, device, turn
+        self._seed, self.draw = seed, draw  # 0 for the case's own contents
+        self._edge = SIDES[turn] if Condition.UNMAPPED_EDGES in self else None
         self.buffers: dict[str, Buffer] = {}
         self.writable: set[str] = set()
+        self.constants: set[str] = set()
+        self.unordered: set[str] = set()  # outputs whose rows hold indices in any order, then -1
         self.dirt = (0xFF, _LARGE_FINITE_BYTE)[seed % 2] if Condition.DIRTY_SCRATCH in self else 0
         self._workspaces: dict[tuple[Any, ...], tuple[Guarded, Tensor]] = {}
 
     def __contains__(self, condition: Condition) -> bool:
         return condition in self.conditions
+
+    def redrawn(self, draw: int) -> "Stage":
+        """An empty stage like this one, for another draw of the contents."""
+        return Stage(self.conditions, self.device, self._seed, self._turn, draw)
 
     def blank(self, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
         """Host memory that no kernel may use: NaN or -1 under poison, else zeros."""
@@ -41,7 +58,7 @@ class Stage:
 
     def place(self, name: str, values: Tensor, layout: Layout, writable: bool = False) -> Tensor:
         around = nan_byte(values.dtype) if Condition.POISON in self else _HARMLESS_BYTE
-        self.buffers[name] = Buffer(values, layout, self.device, around)
+        self.buffers[name] = Buffer(values, layout, self.device, around, self._edge)
         if writable:
             self.writable.add(name)
         return self.buffers[name].tensor
@@ -60,6 +77,11 @@ class Stage:
         alike = sum(x.tensor.shape[1:] == values.shape[1:] for x in self.buffers.values())
         layout = Layout(padded=strided, gap_scale=1 + alike, far=far)
         return self.place(name, values, self.odd_form(layout, values), writable)
+
+    def constant(self, name: str, values: Tensor, **options: bool) -> Tensor:
+        """An input that no step writes, such as a weight. A kernel may read it before it waits."""
+        self.constants.add(name)
+        return self.input(name, values, **options)
 
     def odd_form(self, layout: Layout, values: Tensor) -> Layout:
         """The layout as it is; or under odd strides, with this turn's dimension outermost."""
@@ -95,13 +117,24 @@ class Stage:
             if key not in self._workspaces:
                 like = torch.empty(tuple(shape), dtype=dtype, device="meta")
                 size = like.numel() * dtype.itemsize
-                memory = Guarded(size, self.device, _HARMLESS_BYTE)
+                alignment = _RAW_ALIGNMENT if dtype.itemsize == 1 else VECTOR_BYTES
+                memory = Guarded(size, self.device, _HARMLESS_BYTE, False, self._edge, alignment)
                 memory.view(torch.uint8, [size], [1]).fill_(self.dirt)
                 tensor = memory.view_from_zero(dtype, like.shape, like.stride())
                 self._workspaces[key] = memory, tensor
             return self._workspaces[key][1]
 
         return allocate
+
+    def workspaces(self) -> list[Tensor]:
+        return [tensor for _, tensor in self._workspaces.values()]
+
+    def open_edges(self) -> dict[str, Edge]:
+        """Those beyond which memory is still mapped, by the name of their tensor."""
+        edges = {name: buffer.edge for name, buffer in self.buffers.items()}
+        for (number, shape, _), (memory, _) in self._workspaces.items():
+            edges[f"workspace {number} {list(shape)}"] = memory.edge
+        return {name: edge for name, edge in edges.items() if edge and edge.is_open}
 
     def unguarded(self, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
         """NaN or -1, with no image on the host: for timed inputs, which are too large for one."""
@@ -114,6 +147,9 @@ class Stage:
         for name, buffer in self.buffers.items():
             buffer.overwrite(contents.get(name))
         yield
+        self.restore()
+
+    def restore(self) -> None:
         for buffer in self.buffers.values():
             buffer.restore()
 

@@ -1,16 +1,12 @@
-"""A step of an engine, and how every step is run under its stage's serving conditions."""
+"""A step of an engine: its plan, its launch and its check."""
 
-import warnings
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import contextmanager
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, is_dataclass
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from infercts.harness.cases.stage import Stage
-from infercts.protocol import Condition
 
 
 class Step:
@@ -49,45 +45,32 @@ class PlainStep(Step):
 Steps = Callable[[Stage], Iterable[Step]]
 
 
-def run_steps(stage: Stage, steps: Steps) -> Iterator[float | None]:
-    """Gives the result of each check. A step finds the tensors as the one before left them."""
-    for number, step in enumerate(steps(stage)):
-        if number:
-            stage.keep_outputs()
-        if Condition.REUSE in stage:
-            with stage.holding(step.other_contents):
-                step.launch(step.plan())
-        yield _checked(stage, step, step.launch(step.plan()))
-        if Condition.GRAPH in stage:
-            yield from _replayed(stage, step)
+class Redraw:
+    """The first step again, on a stage of its own, with other values in tensors of the same shape.
+
+    Its contents can be launched on the first stage, and its oracle then judges the outputs.
+    """
+
+    def __init__(self, like: Stage, steps: Steps, draw: int) -> None:
+        self._stage = like.redrawn(draw)
+        self._step = next(iter(steps(self._stage)))
+        self.contents = {name: x.rows.clone() for name, x in self._stage.buffers.items()}
+
+    def copy_to(self, stage: Stage) -> None:
+        for name, rows in self.contents.items():
+            stage.buffers[name].rows.copy_(rows)
+
+    def check(self, found: Mapping[str, Tensor], returned: Any) -> float | None:
+        """`found` has the rows of the tensors that a launch may have changed, by name."""
+        for name, rows in found.items():
+            self._stage.buffers[name].rows.copy_(rows)
+        self._stage.verify()
+        return self._step.check(returned)
 
 
-def _checked(stage: Stage, step: Step, returned: Any) -> float | None:
-    stage.verify()
-    return step.check(returned)
-
-
-def _replayed(stage: Stage, step: Step) -> Iterator[float | None]:
-    with stage.holding(step.other_contents):
-        plan = step.plan()
-        # A wait for the device inside a capture spoils the process, so look for one first.
-        with _host_waits_forbidden():
-            step.launch(plan)
-        plan, graph = step.plan(), torch.cuda.CUDAGraph()  # a used plan may hold what it has built
-        with warnings.catch_warnings(), torch.cuda.graph(graph):
-            warnings.filterwarnings("ignore", "The CUDA Graph is empty")  # a step with no tokens
-            returned = step.launch(plan)
-    step.plan()
-    graph.replay()
-    yield _checked(stage, step, returned)
-
-
-@contextmanager
-def _host_waits_forbidden() -> Iterator[None]:
-    with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "Synchronization debug mode")
-        torch.cuda.set_sync_debug_mode("error")
-    try:
-        yield
-    finally:
-        torch.cuda.set_sync_debug_mode("default")
+def tensors_in(returned: Any) -> list[Tensor]:
+    """An operation that must allocate its outputs returns a tensor, or a record of some."""
+    if is_dataclass(returned):
+        returned = list(vars(returned).values())
+    parts = returned if isinstance(returned, list | tuple) else [returned]
+    return [part for part in parts if isinstance(part, Tensor)]

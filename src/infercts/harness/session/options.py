@@ -16,6 +16,8 @@ MARKERS = {
     "silicon": "needs a GPU",
     "compile": "builds kernels for a target without running them",
     "perf": "measures speed",
+    "endurance": "launches an operation tens of thousands of times",
+    "alone": "gets its card to itself, as `perf` cases do",
     "selftest": "tests the suite itself; on no must-pass list",
     "smoke": "the quick tier, which reaches every operation, feature and condition",
     "slow": "left out of the usual test command, and run in CI",

@@ -11,6 +11,7 @@ from typing import Any
 import msgspec
 import pytest
 
+from infercts.harness.cases import health
 from infercts.harness.cases.diagnosis import names
 from infercts.harness.session import events, interrupts
 from infercts.harness.session.asking import QUICK_TIER
@@ -27,6 +28,7 @@ from infercts.results.journal import (
     Began,
     Broke,
     Event,
+    Examined,
     Finished,
     Joined,
     Journal,
@@ -40,7 +42,9 @@ from infercts.results.must_pass import read_pin
 from infercts.results.records import (
     NOT_TESTED,
     Case,
+    Device,
     FailureKind,
+    Health,
     Model,
     Outcome,
     Result,
@@ -69,6 +73,7 @@ class Recorder:
         self._journal = Journal(self._opening())
         self._stacks: list[Stack] = []
         self._stack_of: dict[Any, int] = {}  # by node
+        self._examined: dict[str, tuple[Device, Health]] = {}  # by card
         self._is_planned = False
         events.send(Opened(self._journal.header))
 
@@ -154,7 +159,7 @@ class Recorder:
 
     def pytest_collection_finish(self) -> None:
         if PLAN in self._config.stash:
-            self._record(Joined(self._journal.header.stack))
+            self._join(self._journal.header.stack)
             self._plan(self._config.stash[PLAN])
 
     @pytest.hookimpl(optionalhook=True)
@@ -163,11 +168,18 @@ class Recorder:
         stack = msgspec.convert(status.stack | {"host": node.slot.worker.label}, Stack)
         if stack not in self._stacks:
             self._stacks.append(stack)
-            self._record(Joined(stack))
+            self._join(stack)
             self._say([] if stack == self._journal.header.stack else summary.opening(stack))
         self._stack_of[node] = self._stacks.index(stack)
         if status.plan:
             self._plan(msgspec.json.decode(status.plan, type=Planned))
+
+    def _join(self, stack: Stack) -> None:
+        self._record(Joined(stack))
+        if (device := stack.device) and not stack.host and (before := health.readings(device)):
+            card = Health(card=device.id or device.pci or device.name, before=before)
+            self._examined[card.card] = device, card
+            self._record(Examined(card))
 
     def _plan(self, plan: Planned) -> None:
         if self._is_planned:
@@ -210,6 +222,8 @@ class Recorder:
     @pytest.hookimpl(wrapper=True, tryfirst=True)
     def pytest_sessionfinish(self, session: pytest.Session, exitstatus: int) -> Generator[None]:
         interrupts.ignore()
+        for device, card in self._examined.values():
+            self._record(Examined(msgspec.structs.replace(card, after=health.readings(device))))
         if exitstatus == pytest.ExitCode.INTERRUPTED:
             self.complain(str(session.shouldstop or INTERRUPTED))
         try:

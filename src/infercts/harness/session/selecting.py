@@ -8,7 +8,7 @@ import pytest
 from infercts.harness.session import pinning
 from infercts.harness.session.asking import SUBJECTS
 from infercts.harness.session.run import RUN, Run
-from infercts.harness.workers.containment import PLAN
+from infercts.harness.workers.containment import ALONE, PLAN
 from infercts.results import shards
 from infercts.results.journal import Planned
 from infercts.results.records import Case, Outcome
@@ -86,8 +86,9 @@ def _is_wanted(run: Run, item: pytest.Item, is_listed: bool) -> bool:
 
 
 def _stage(item: pytest.Item) -> int:
-    """Builds are slow, so they start first. Each `perf` case waits for all others on its card."""
-    return bool(item.get_closest_marker("perf")) - bool(item.get_closest_marker("compile"))
+    """Slow cases start first. Those that wait for all others on their card come last."""
+    markers = {marker.name for marker in item.iter_markers()}
+    return 1 if markers & ALONE else -2 if "compile" in markers else -("endurance" in markers)
 
 
 def _planned(run: Run, item: pytest.Item, is_selected: bool, targets: list[str]) -> Case:

@@ -10,7 +10,7 @@ import msgspec
 import pytest
 import torch
 
-from infercts.harness.cases import booking
+from infercts.harness.cases import booking, edges
 from infercts.harness.cases.machine import Machine, has_triton
 from infercts.harness.cases.rig import CaseFailure
 from infercts.harness.cases.watchdog import BUILD_TIMEOUT, CASE_TIMEOUT, Watchdog
@@ -21,6 +21,7 @@ from infercts.results.records import FailureKind, Stack
 
 _LEFT_BROKEN = "The case left the device in an error state."
 _LEFT_OVER_BYTES = 2**27
+ALONE = frozenset({"perf", "alone"})  # the markers of cases that get their card to themselves
 PLAN = pytest.StashKey[Planned]()
 
 
@@ -84,7 +85,7 @@ class Containment:
         # A worker that is stuck in a driver cannot be killed, and never gives its turn back.
         longest = self._watchdog.limits[BUILD_TIMEOUT] + (self._run.time_budget or 0)
         self._watchdog.watch(BUILD_TIMEOUT, longest * (self._given["neighbours"] + 1))
-        with self._turns.taking(alone="perf" in markers):
+        with self._turns.taking(alone=bool(markers & ALONE)):
             yield
 
     @pytest.hookimpl(wrapper=True, tryfirst=True)
@@ -93,7 +94,9 @@ class Containment:
             return (yield from self._watched(item))
 
     def _watched(self, item: pytest.Item) -> Generator[None, object, object]:
-        self._watchdog.tell(case=item.nodeid, operation=None, example=None, worked=True)
+        self._watchdog.tell(
+            case=item.nodeid, operation=None, example=None, worked=True, suspected=None
+        )
         builds = item.get_closest_marker("compile") or item.get_closest_marker("selftest")
         self._watchdog.watch(BUILD_TIMEOUT if builds else CASE_TIMEOUT)
         try:
@@ -101,6 +104,7 @@ class Containment:
             if not (broken := self._run.machine.is_broken()) and self._run.machine.card:
                 if torch.cuda.memory_allocated() > _LEFT_OVER_BYTES:
                     gc.collect()  # a failure's traceback holds its tensors in a cycle
+                edges.free_unused()
                 torch.cuda.empty_cache()  # or an idle worker would keep the others' memory
         finally:
             booking.own.release()

@@ -24,6 +24,7 @@ class Status:
     case: str | None = None
     operation: str | None = None
     example: bytes | None = None  # the Example that a property is trying, as JSON
+    suspected: str | None = None  # what a crash would mean just now
     worked: bool = False  # it has begun a case
     retired: bool = False  # it left after finishing `case`
     fault: str | None = None  # why it left before any case

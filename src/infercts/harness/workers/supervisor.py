@@ -134,7 +134,7 @@ class Supervisor:
                 self._hung_at_first.add(status.operation)
         else:
             cause = heading.removeprefix("Fatal Python error: ") or "it exited or was killed"
-            what = f"Its worker crashed: {cause}."
+            what = f"Its worker crashed: {cause}. {status.suspected or ''}".rstrip()
         example = msgspec.json.decode(status.example, type=Example) if status.example else None
         extra, gpu = [example.option] if example else [], slot.worker.gpu
         variables = (status.stack or {}).get("switches", {}) | (gpu.variables if gpu else {})
