@@ -11,3 +11,8 @@ smoke:
 - test_numerics.py::test_saturated_softcap[float16-one-pass]
 - test_segment_policy.py
 - test_serving.py::test_page_numbers_past_16_bits
+slow:
+- test_drawn.py::test_seeded
+- test_drawn.py::test_any_step_matches_the_oracle
+- test_features.py::test_batch[*-64-segments]
+- test_features.py::test_scoring[*-64-segments]

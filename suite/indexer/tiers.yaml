@@ -15,3 +15,12 @@ smoke:
 - test_topk.py::test_pattern[nans-short]
 - test_topk.py::test_pattern[all-equal-long]
 - test_topk.py::test_many_long_rows[66-100-edges]
+slow:
+- test_invariance.py::test_any_two_arrangements_agree
+- test_layers.py::test_decode[*-128]
+- test_layers.py::test_prefill[*-128]
+- test_layers.py::test_prefill[sliced-*]
+- test_layers.py::test_seeded
+- test_layers.py::test_any_step_selects_its_best
+- test_logits.py::test_seeded
+- test_topk.py::test_pattern[*-long]
