@@ -1,6 +1,7 @@
 smoke:
 - test_drawn.py::test_ragged_batch_under_the_backends_own_split[7]
 - test_drawn.py::test_ragged_batch_under_the_backends_own_split[13]
+- test_drawn.py::test_ragged_batch_under_the_backends_own_split[10]
 - test_features.py::test_scoring[sinks-16-segments]
 - test_features.py::test_head_size[72]
 - test_features.py::test_targets_fp8_format[cdna4]
@@ -10,6 +11,7 @@ smoke:
 - test_numerics.py::test_whole_range_of_the_type[bfloat16-one-pass]
 - test_numerics.py::test_saturated_softcap[float16-one-pass]
 - test_segment_policy.py
+- test_serving.py::test_rows_at_huge_offsets[q-split]
 - test_serving.py::test_page_numbers_past_16_bits
 slow:
 - test_drawn.py::test_seeded
