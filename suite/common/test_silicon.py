@@ -75,7 +75,7 @@ def test_endurance(rig: Rig, operation: Operation[Any]) -> None:
 @pytest.mark.silicon
 @pytest.mark.alone
 @each_operation
-def test_card_memory(rig: Rig, operation: Operation[Any]) -> None:
+def test_driver_memory(rig: Rig, operation: Operation[Any]) -> None:
     """The driver may count only for the whole card, so this case has that to itself."""
     with endurance_of(rig, operation) as endurance:
         run = partial(endurance.alone, _LAUNCHES_ALONE)

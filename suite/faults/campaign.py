@@ -11,7 +11,7 @@ from msgspec import Struct
 from infercts.protocol import FAMILIES
 from suite.faults.trial import ON_GPU, USUAL_CHECK, BrokenTrial, Catch, compiles, first_catch
 
-_ALONE = "test_card_memory"  # it reads the free memory of the whole card
+_ALONE = "test_driver_memory"  # it reads the free memory of the whole card
 
 
 class Trial(Struct, frozen=True, kw_only=True):

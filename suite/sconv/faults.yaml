@@ -114,4 +114,4 @@ faults:
           if not torch.cuda.is_current_stream_capturing():
               _driver.cuMemAlloc_v2(ctypes.byref(ctypes.c_uint64()), ctypes.c_size_t(4096))
       def _sconv(
-  on_gpu: test_card_memory
+  on_gpu: test_driver_memory

@@ -1,4 +1,4 @@
-"""The cases of `infercts soak`, which share its time equally. No other command collects them."""
+"""The cases of `infercts soak`. Other commands collect one only if --case names it."""
 
 import time
 from functools import partial
@@ -47,12 +47,11 @@ class Load:
             self._once()
 
 
-def test_soak(request, rig, operation, lap):
+def test_soak(rig, operation, lap, seconds):
     began, shapes = time.monotonic(), shapes_of(rig, operation)
-    seconds = rig.setup.time_budget / len(request.session.items) / len(shapes)
     load = Load(rig.device) if rig.machine.card else lambda: None
     rig.figures["lap"] = lap
     with endurance_of(rig, operation) as endurance:
         for number, shape in enumerate(shapes, 1):
-            run = partial(endurance.until, began + number * seconds, load)
+            run = partial(endurance.until, began + seconds * number / len(shapes), load)
             check(rig, operation, shape, run=run)

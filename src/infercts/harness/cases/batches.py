@@ -24,10 +24,12 @@ class Wrong:
     problem: Mismatch
 
 
-def _copy(targets: Sequence[Tensor], sources: Sequence[Tensor]) -> None:
-    """Of bytes."""
-    if targets:
-        torch._foreach_copy_(list(targets), list(sources))  # in one launch
+def _copier(targets: Sequence[Tensor], sources: Sequence[Tensor]) -> Callable[[], object]:
+    """Copies contiguous bytes in one launch, and by words if it can, which is much quicker."""
+    has_words = all(x.numel() % 4 == x.storage_offset() % 4 == 0 for x in (*targets, *sources))
+    unit = torch.int32 if has_words else torch.uint8
+    both = ([x.view(-1).view(unit) for x in side] for side in (targets, sources))
+    return partial(torch._foreach_copy_, *both) if targets else lambda: None
 
 
 def _bytes(tensor: Tensor) -> Tensor:
@@ -62,8 +64,9 @@ class Batch:
             allocate_bytes(launches * len(x), stage.device, 0).view(launches, len(x))
             for x in self._right[0]
         ]
-        self._slots = [
-            [self._shaped(number, kept[launch]) for number, kept in enumerate(self._kept)]
+        staged = outputs[: len(self._written)]
+        self._keepers = [
+            _copier([kept[launch] for kept in self._kept[: len(staged)]], staged)
             for launch in range(launches)
         ]
         for right in self._right:
@@ -81,7 +84,7 @@ class Batch:
         dtype, shape = self._shapes[number]
         return raw.view(dtype).view(shape)
 
-    def _plan_resets(self) -> list[Callable[[], None]]:
+    def _plan_resets(self) -> list[Callable[[], object]]:
         """For each draw, the copy that comes before a launch."""
         first, *others = (draw.contents for draw in self._draws)
         names = [
@@ -90,22 +93,24 @@ class Batch:
             if name in self._written or not all(torch.equal(rows, x[name]) for x in others)
         ]
         self._step.plan()
-        workspaces = [] if self._plans_anew else list(map(_bytes, self._stage.workspaces()))
+        workspaces = (
+            [] if self._plans_anew else [_bytes(x) for x in self._stage.workspaces() if x.numel()]
+        )
         planned = [workspace.clone() for workspace in workspaces]
         targets = [self._stage.buffers[name].rows for name in names] + workspaces
         return [
-            partial(_copy, targets, [draw.contents[name] for name in names] + planned)
+            _copier(targets, [draw.contents[name] for name in names] + planned)
             for draw in self._draws
         ]
 
     def launch(self, count: int | None = None) -> None:
-        for number, slots in enumerate(self._slots[:count]):
-            self._resets[number % _DRAWS]()
+        for launch, keep in enumerate(self._keepers[:count]):
+            self._resets[launch % _DRAWS]()
             plan = self._step.plan() if self._plans_anew else self._plan
-            outputs, staged = self._outputs(self._step.launch(plan)), len(self._written)
-            _copy(slots[:staged], outputs[:staged])
-            for slot, returned in zip(slots[staged:], outputs[staged:], strict=True):
-                slot.copy_(returned)
+            returned = self._step.launch(plan)
+            keep()
+            for number, tensor in enumerate(tensors_in(returned), len(self._written)):
+                self._shaped(number, self._kept[number][launch]).copy_(tensor)
 
     def replay(self) -> None:
         """The same launches, from one graph."""
