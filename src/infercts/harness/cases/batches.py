@@ -28,8 +28,8 @@ def _copier(targets: Sequence[Tensor], sources: Sequence[Tensor]) -> Callable[[]
     """Copies contiguous bytes in one launch, and by words if it can, which is much quicker."""
     has_words = all(x.numel() % 4 == x.storage_offset() % 4 == 0 for x in (*targets, *sources))
     unit = torch.int32 if has_words else torch.uint8
-    both = ([x.view(-1).view(unit) for x in side] for side in (targets, sources))
-    return partial(torch._foreach_copy_, *both) if targets else lambda: None
+    into, out_of = ([x.view(-1).view(unit) for x in side] for side in (targets, sources))
+    return partial(torch._foreach_copy_, into, out_of) if targets else lambda: None
 
 
 def _bytes(tensor: Tensor) -> Tensor:
