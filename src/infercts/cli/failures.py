@@ -93,7 +93,11 @@ def shortfall(failed: Failure, room: Room) -> list[str]:
             lines.append(f"The GPU's working set is {in_mib(room.capacity)}.")
         return [*lines, "`sudo sysctl iogpu.wired_limit_mb=N` raises it, if RAM is left over."]
     if failed.mib is None:
-        return [*lines, "The log does not say how much more it wanted."]
+        lines.append("The log does not say how much more it wanted.")
+        if room.capacity and room.allocated and room.allocated < room.capacity / 2:
+            free = in_mib(room.capacity)
+            lines.append(f"With {free} free at the start, another process has probably taken some.")
+        return lines
     owner = "host" if is_host_buffer(failed.buffer) else "card"
     stated = room.capacity if room.is_certain else room.claimed
     if stated is not None and room.allocated is not None:

@@ -37,6 +37,11 @@ AFTER_THE_LOAD = {
     "job": ("CUDA0", "[1]+  Killed      llama-server -m a.gguf", KILLED),
     "zsh": ("CUDA0", "zsh: killed     ./llama-server -m a.gguf", KILLED),
     "compose": ("CUDA0", "chat-1 exited with code 137", KILLED),
+    "ollama": (
+        "CUDA0",
+        'level=ERROR source=sched.go:4 error="llama runner process has terminated: signal: killed"',
+        KILLED,
+    ),
     "llama-swap": ("CUDA0", "[WARN] <chat> ExitError >> signal: killed, exit code: -1", KILLED),
     "prompt-cache": (
         "CUDA0",

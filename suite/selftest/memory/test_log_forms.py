@@ -26,6 +26,7 @@ COMMANDS = {
     "docker": f"$ docker run --name llama-server -c 2 ghcr.io/a/llama.cpp:server-cuda {FLAGS}",
     "systemd": f"ExecStart=/usr/bin/llama-server --alias -x -m a.gguf {FLAGS}",
     "llama-swap": f"[DEBUG] <a> Executing start command: /app/llama-server {FLAGS}, env: A=1",
+    "ollama": f'level=INFO source=server.go:1 msg="starting" cmd="/lib/llama-server {FLAGS}" n=1',
     "backslashes": "llama-server \\\n  -m \\\n a.gguf \\\n  -c \\\n 4096 \\\n  -np 2",
     "second-prompt": "$ llama-server -m a.gguf \\\n> -c 4096 \\\n> -np 2",
     "backticks": "PS C:\\> .\\llama-server.exe `\n>> -m a.gguf `\n>> -c 4096 `\n>> -np 2",

@@ -187,7 +187,7 @@ def _stopping(process: Process) -> None:
     process.now.is_stopping = True
 
 
-@TROUBLE.on("", r"(?:^|\d )[ID] |download")
+@TROUBLE.on("", r"(?:^|\d )[ID] |level=(?:INFO|DEBUG)|download")
 def _chatted(_: Process) -> None:
     """Below a warning, or the next server's look for a newer file."""
 

@@ -149,11 +149,6 @@ def _build(process: Process, number: str) -> None:
     process.now.load.build = int(number)
 
 
-@RULES.on("source=", r"level=\w+ source=\w+\.go")
-def _ollama(process: Process) -> None:
-    process.now.load.program = "ollama"
-
-
 @RULES.on("MiB free", r"- (\w+) *: (.{1,200}) \((\d{1,9}) MiB, (\d{1,9}) MiB free\)")
 def _listed_device(process: Process, name: str, description: str, total: str, free: str) -> None:
     if name not in ("CPU", "BLAS"):

@@ -14,11 +14,12 @@ MAX_LOADS = 1000
 _MAX_BEGUN = 16 * MAX_LOADS  # --fit tries a model many times before each load
 _MAX_LISTING = 1000  # lines
 _IDLE = "all slots are idle"
+_OLLAMA = re.compile(r"level=\w+ source=\w+\.go")
 _SPAWN = re.compile(r"(\w+: )spawning server instance with name=(.+) on port (\d+)")
 # What users and models say to each other may quote any error.
 _CHAT = re.compile(r'(?:request|response|to_send|[Pp]arsed message|chat message):.{0,8}[{\["]')
 _KEYWORDS = sorted(
-    {*commands.KEYWORDS, "spawning server", _IDLE}
+    {*commands.KEYWORDS, "spawning server", "source=", _IDLE}
     | load_lines.RULES.keywords
     | failure_lines.RULES.keywords
     | failure_lines.TROUBLE.keywords
@@ -87,6 +88,8 @@ class _Reader:
         if line.endswith(_IDLE):  # the commonest line of all, which so skips the tables
             processes.of(source).now.serve()
             return
+        if "source=" in line and _OLLAMA.search(line):
+            processes.of(source).now.load.program = "ollama"
         if "RPC" in line and not Command.starting_in(line):
             line = processes.of(source).peers.as_devices(line)
         if spawned := "spawning" in line and _SPAWN.search(line):
