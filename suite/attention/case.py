@@ -38,6 +38,7 @@ class AttentionCase(ServingCase, frozen=True, kw_only=True):
     shared_prefix: int = 0  # tokens that all requests start with, and share the pages of
     window_before: int | None = None  # of a layer that has just run with the same batch
     fills_graph: bool = False  # whether padding gives it max_query_len rows for every request
+    repeats: bool = False  # whether some requests of one size have the same numbers, to save time
     forgotten: int = 0  # earlier keys of every request, which no query's window may reach
 
     @property

@@ -1,11 +1,9 @@
 """The record of paged attention."""
 
-from suite.attention import models, perf
+from suite.attention import axes, models, perf
 from suite.attention.case import AttentionCase, draw_case
 from suite.attention.problem import Problem
 from suite.attention.step import attention_steps
-from suite.common.axes import longest_contexts, request_counts, values
-from suite.common.drawing import DTYPES
 from suite.common.operation import LARGE_POOL, SMALL_POOL, Operation
 
 _DECODE = AttentionCase(requests=((1, 600),) * 3, heads=(32, 8), pattern="noise").under(*LARGE_POOL)
@@ -24,30 +22,8 @@ ATTENTION = Operation(
     problem=Problem,
     steps=attention_steps,
     typical=AttentionCase(requests=((1, 200), (1, 33)), heads=(6, 2), pattern="noise"),
-    axes={
-        "step": values(
-            "requests",
-            decode=((1, 200), (1, 33)),
-            multi_query=((4, 130), (3, 33)),
-            prefill=((37, 70), (20, 20)),
-            mixed=((1, 200), (19, 19), (3, 66)),
-        ),
-        "requests": request_counts(1, 3, 33, 270),
-        "context": longest_contexts(64, 129, 1023, 4100),
-        "heads": values(
-            "heads", mha=(3, 3), gqa=(8, 2), odd_group=(7, 1), mqa=(64, 1), many_kv_heads=(32, 16)
-        ),
-        "head size": values("head_size", 64, 80, 128, 256, diffkv=(192, 128)),
-        "dtype": values("dtype", *DTYPES),
-        "page size": values("page_size", 16, 48, 256),
-        "cache": values("fp8", plain_cache=False, fp8_cache=True),
-        "pool": values("pool", "fused", "interleaved", "separate"),
-        "window": values("window", no_window=None, window=69),
-        "softcap": values("softcap", no_softcap=None, softcap=5.0),
-        "sinks": values("sinks", no_sinks=False, sinks=True),
-        "scale": values("scale", small_scale=None, unit_scale=1.0),
-        "splits": values("splits", own_splits=None, one_pass=1, segments=3),
-    },
+    axes=axes.AXES,
+    crossing=axes.CROSSING,
     ragged=lambda case: case.but(head_size=80),
     draw=draw_case,
     compile_shapes={

@@ -9,6 +9,7 @@ import math
 import torch
 
 _NEEDLE_SCORE = 24.0  # e^24 outweighs a million ordinary keys
+_MARK = 8.0  # above any noise, so an fp8 cache holds it exactly
 _MOST_DRAWN = 2**19
 
 
@@ -82,6 +83,26 @@ def _edges(draws, first, end, page_size):
     return list(dict.fromkeys([*sides, first]))
 
 
+def landmarks(case, draws, new, keys, scale):
+    """Even a single row shows every feature, and the loss of a key at an edge.
+
+    A few keys at the edges together weigh about as much as all others. One lies just behind the
+    window. All scores are shifted to where a softcap bends them, or for some heads far from 0.
+    """
+    q, k, v = normal_operands(case, draws, new, keys)
+    first = max(0, keys - (case.window or keys))
+    edges = _edges(draws, first, keys, case.page_size)
+    marked = [keys - 1, keys - new, first, max(first - 1, 0)]
+    marked += draws.python.sample(edges, min(len(edges), 4))
+    k[..., 0], k[..., 1] = _MARK, 0
+    k[marked, :, 1] = _MARK
+    q = q * (_by_row(q, [0.7, 4, 1, 0.3, 6]) / (scale * math.sqrt(case.sizes[0])))[..., None]
+    shifts = [-0.4 * case.softcap] if case.softcap else [0, 0, 0, 95, 0, 0, -110]
+    q[..., 0] = _by_row(q[:1], shifts) / (_MARK * scale)
+    q[..., 1] = _by_row(q, [1, 0, 1, 1, 0]) * math.log(1 + (keys - first) / 4) / (_MARK * scale)
+    return q, k, v
+
+
 def census(case, draws, new, keys, scale):
     """Every key counts: it is one of the few that reach its own (head, column) of the output."""
     q, k, v = normal_operands(case, draws, new, keys)
@@ -143,6 +164,6 @@ def saturated(case, draws, new, keys, scale):
 PATTERNS = {
     pattern.__name__: pattern
     for pattern in (
-        normal, noise, needles, census, ramp, sunken, offset, mean, extremes, saturated
+        normal, noise, needles, landmarks, census, ramp, sunken, offset, mean, extremes, saturated
     )
 }  # fmt: skip

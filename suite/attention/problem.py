@@ -6,6 +6,7 @@ import torch
 
 from reference.attention import attention
 from suite.attention.patterns import PATTERNS
+from suite.common.batch_axes import REPEAT_PERIOD
 from suite.common.batching import locate_row
 from suite.common.drawing import Draws
 
@@ -22,7 +23,11 @@ class Problem:
         # Never the usual 1 / sqrt(Dk), which a kernel could assume.
         self.scale = case.scale or draws.python.choice([0.8, 1.15]) / math.sqrt(case.sizes[0])
         pattern = PATTERNS[case.pattern]
-        drawn = [pattern(case, draws, new, keys, self.scale) for new, keys in case.requests]
+        period = REPEAT_PERIOD if case.repeats else len(case.requests)
+        kinds = [(*request, n % period) for n, request in enumerate(case.requests)]
+        distinct = list(dict.fromkeys(kinds))
+        self._sources = [distinct.index(kind) for kind in kinds]
+        drawn = [pattern(case, draws, new, keys, self.scale) for new, keys, _ in distinct]
         qs, ks, vs = zip(*drawn, strict=True)
         prefix = case.shared_prefix
         for k, v in zip(ks[1:], vs[1:], strict=True):
@@ -33,6 +38,7 @@ class Problem:
         self.q = [q.to(self.dtype) for q in qs]
         self.k, self.k_descale = self._store(ks, k_descale, draws)
         self.v, self.v_descale = self._store(vs, v_descale, draws)
+        self.q, self.k, self.v = ([x[n] for n in self._sources] for x in (self.q, self.k, self.v))
         self.sinks = self._draw_sinks(draws) if case.sinks else None
 
     def _store(self, tensors, descale, draws):
@@ -70,13 +76,17 @@ class Problem:
     def _answer(self, scale, window):
         sinks = None if self.sinks is None else self.sinks.double()
         scoring = scale, window, self.case.softcap, sinks
-        answers, allowed = [], allowances(self._scope, self.v_descale)
-        for q, stored_k, stored_v in zip(self.q, self.k, self.v, strict=True):
-            k, v = _real(stored_k, self.k_descale), _real(stored_v, self.v_descale)
-            seen = len(k) - len(q)
-            for rows in q.double().split(_ORACLE_TOKENS):
+        allowed = allowances(self._scope, self.v_descale)
+
+        def chunks(request):
+            k, v = _real(self.k[request], self.k_descale), _real(self.v[request], self.v_descale)
+            seen = len(k) - len(self.q[request])
+            for rows in self.q[request].double().split(_ORACLE_TOKENS):
                 seen += len(rows)
-                answers.append(attention(rows, k[:seen], v[:seen], self.dtype, *scoring, **allowed))
+                yield attention(rows, k[:seen], v[:seen], self.dtype, *scoring, **allowed)
+
+        distinct = {n: list(chunks(self._sources.index(n))) for n in set(self._sources)}
+        answers = [chunk for n in self._sources for chunk in distinct[n]]
         return tuple(torch.cat(parts) for parts in zip(*answers, strict=True))
 
     def locate(self, index):

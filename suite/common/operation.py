@@ -13,7 +13,7 @@ from infercts.harness.cases.steps import Step, Steps
 from infercts.models import Shapes
 from infercts.protocol import OPERATIONS, Condition, Needs
 from infercts.results.records import Outcome
-from suite.common.axes import Axis, Change
+from suite.common.axes import Axis, Change, Crossing
 from suite.common.case import Case, Context
 from suite.common.drawing import REDRAW
 from suite.common.inputs import inputs_of
@@ -58,6 +58,7 @@ class Operation(Scenario[Case]):
 
     typical: Case  # small and ragged, with as few features as can be
     axes: Mapping[str, Axis]
+    crossing: Crossing
     only_on: Mapping[str, str] = field(default_factory=dict)  # an axis's class, to its one target
     ragged: Change = lambda case: case  # to sizes that fill no tile, where `typical`'s do
     draw: Callable[[Chooser, Context], Case]  # serves both seeds and Hypothesis

@@ -3,16 +3,14 @@
 from functools import partial
 
 from infercts.protocol import Condition
-from suite.common.axes import longest_contexts, request_counts, setting, values
 from suite.common.operation import LARGE_POOL, SMALL_POOL, Operation, one_step
-from suite.indexer import models, perf
+from suite.indexer import axes, models, perf
 from suite.indexer.case import ALL_LAYERS, DENSE, TWO_LEVELS, IndexerCase, draw_case
 from suite.indexer.k_store import StoreStep
-from suite.indexer.pool import BLOCKS, LAYOUTS
+from suite.indexer.pool import LAYOUTS
 from suite.indexer.problem import Problem
 from suite.indexer.q_quantize import QueryStep
 from suite.indexer.quantize import (
-    DTYPES,
     QuantizeCase,
     QuantizeProblem,
     QuantizeStep,
@@ -20,58 +18,18 @@ from suite.indexer.quantize import (
 )
 from suite.indexer.step import IndexerStep
 from suite.indexer.topk import TopkCase, TopkStep, draw_rows, draw_topk_case
-from suite.indexer.vectors import HEAD_SIZES, QueryCase, StoreCase, Vectors, draw_writer_case
+from suite.indexer.vectors import QueryCase, StoreCase, Vectors, draw_writer_case
 
 K = 1024
-_HEADS = {
-    "heads": values("heads", 32, 16, 64, other_head_counts=24),
-    "head size": values("head_size", *HEAD_SIZES),
-}
-_PAGES = {"layout": values("layout", *LAYOUTS), "page size": values("block", *BLOCKS)}
 _CDNA4_LAYOUT = {"preshuffled": "cdna4"}
-_WRITING = {
-    "step": values("requests", decode=((1, 63), (1, 66), (1, 2)), prefill=((35, 35), (7, 131))),
-    "requests": request_counts(1, 3, 33),
-    "context": longest_contexts(128, 257, 2**16 + 1),
-    "table": values("small_dtype", "float32", "bfloat16"),
-    "weights": values("other_weights", like_the_table=False, unlike_the_table=True),
-    **_HEADS,
-}
-_SCORING = {
-    "step": values(
-        "requests",
-        decode=((1, 150), (1, 33)),
-        multi_query=((3, 130), (3, 33)),
-        prefill=((10, 70),),
-        mixed=((1, 70), (2, 9), (11, 40)),
-    ),
-    "requests": request_counts(1, 3, 33),
-    "context": longest_contexts(64, 129, 4100),
-    "splits": values("splits", own_splits=None, one_slice=1, slices=3),
-    **_HEADS,
-    **_PAGES,
-}
-_RATIOS = {
-    "every-token": lambda case: case.at_ratio(1),
-    "compression": lambda case: case.at_ratio(2),
-}
 
 QUANTIZE = Operation(
     name="mxfp4_quantize",
     problem=QuantizeProblem,
     steps=one_step(QuantizeStep),
     typical=QuantizeCase(shape=(5, 3, 128)),
-    axes={
-        "shape": values(
-            "shape",
-            vector=(128,),
-            one_group=(9, 32),
-            heads=(7, 3, 96),
-            wide=(3, 7168),
-            many_rows=(1030, 64),
-        ),
-        "dtype": values("dtype", *DTYPES),
-    },
+    axes=axes.QUANTIZE,
+    crossing=axes.QUANTIZE_CROSSING,
     draw=draw_quantize_case,
     compile_shapes={"quantisation": QuantizeCase(shape=(64, 128)).under()},
     workloads={"quantize-16K": perf.quantize(16 * K)},
@@ -83,20 +41,8 @@ TOPK = Operation(
     problem=draw_rows,
     steps=one_step(TopkStep),
     typical=TopkCase(lengths=(600, 2100, 300)),
-    axes={
-        "lengths": values(
-            "lengths",
-            short=(300, 97, 20),
-            medium=(4096, 3001, 700),
-            long=(16385, 8320),
-            negative_lengths=(900, -1, 0),
-        ),
-        "rows": {
-            f"{n}-times": lambda case, n=n: case.but(lengths=case.lengths * n) for n in (1, 11, 44)
-        },
-        "k": values("k", 512, 1024, 2048, any_k=77),
-        "scores": values("pattern", "noise", "few-values", "one-bin", "edges"),
-    },
+    axes=axes.TOPK,
+    crossing=axes.TOPK_CROSSING,
     draw=draw_topk_case,
     compile_shapes={
         f"top {k} of {width:,}": TopkCase(lengths=(width,) * 4, k=k).under()
@@ -121,9 +67,8 @@ K_STORE = Operation(
     problem=Vectors,
     steps=one_step(StoreStep),
     typical=StoreCase(requests=((1, 10), (9, 9), (2, 65), (7, 131))),
-    axes=_WRITING
-    | _PAGES
-    | {"ratio": values("ratio", every_token=1, compression=2), "eps": values("eps", 1e-6, 0.01)},
+    axes=axes.K_STORE,
+    crossing=axes.K_STORE_CROSSING,
     only_on=_CDNA4_LAYOUT,
     draw=partial(draw_writer_case, StoreCase),
     compile_shapes={
@@ -143,7 +88,8 @@ Q_QUANTIZE = Operation(
     problem=Vectors,
     steps=one_step(QueryStep),
     typical=QueryCase(requests=((1, 10), (3, 200))),
-    axes=_WRITING,
+    axes=axes.Q_QUANTIZE,
+    crossing=axes.Q_QUANTIZE_CROSSING,
     draw=partial(draw_writer_case, QueryCase),
     compile_shapes={"Q quantisation": QueryCase(requests=((5, 70),)).under(*SMALL_POOL)},
     workloads={
@@ -161,8 +107,8 @@ LOGITS = Operation(
     problem=Problem,
     steps=one_step(IndexerStep),
     typical=IndexerCase(requests=((1, 150), (1, 33))),
-    axes=_SCORING
-    | {"ratio": _RATIOS, "scales": values("pattern", "noise", "exact", wide_scales="wide")},
+    axes=axes.LOGITS,
+    crossing=axes.LOGITS_CROSSING,
     only_on=_CDNA4_LAYOUT,
     draw=partial(draw_case, selects=False),
     compile_shapes={
@@ -191,26 +137,8 @@ LAYER = Operation(
     problem=Problem,
     steps=one_step(IndexerStep),
     typical=IndexerCase(requests=((1, 600), (1, 33)), layers=DENSE, k=512, pool=128),
-    axes={
-        # First, since the ratio applies to these layers.
-        "roles": {"dense": setting(layers=DENSE), "candidates": setting(layers=TWO_LEVELS)},
-        **_SCORING,
-        "step": values(
-            "requests",
-            decode=((1, 600), (1, 33)),
-            multi_query=((2, 530), (2, 33)),
-            prefill=((9, 520),),
-            mixed=((1, 600), (2, 9), (11, 40)),
-        ),
-        "context": longest_contexts(513, 1100, 4100),
-        "ratio": _RATIOS,
-        "k": {
-            "512": setting(k=512, pool=128),
-            "2048": setting(k=2048, pool=512),
-            "any-k": setting(k=8, pool=4),
-        },
-        "consumers": values("gather", own_choice=None, gather=True, masked=False),
-    },
+    axes=axes.LAYER,
+    crossing=axes.LAYER_CROSSING,
     only_on=_CDNA4_LAYOUT,
     draw=partial(draw_case, selects=True),
     compile_shapes={

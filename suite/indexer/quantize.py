@@ -21,6 +21,7 @@ _MOST_INTERPRETED_GROUPS = 40_000
 
 class QuantizeCase(ServingCase, frozen=True, kw_only=True):
     inputs: str = "noise"
+    among: str | None = None  # special inputs, which take the place of a third of the noise
     dtype: str | None = None
     shape: tuple[int, ...] = (9, 128)  # noise has it; other inputs take its last dimension
     far: Literal["x", "values", "scales"] = "x"
@@ -136,7 +137,11 @@ def inputs_of(case, seed):
     if case.inputs in SPECIAL:
         return in_groups(SPECIAL[case.inputs](draws, dtype).flatten(), case.shape[-1]).to(dtype)
     groups = draws.normal(*case.shape[:-1], case.shape[-1] // GROUP, GROUP)
-    return (groups * draws.uniform(-8, 8, *groups.shape[:-1], 1).exp2()).flatten(-2).to(dtype)
+    groups *= draws.uniform(-8, 8, *groups.shape[:-1], 1).exp2()
+    if case.among:
+        special, replaced = SPECIAL[case.among](draws, dtype), groups.view(-1, GROUP)[::3]
+        replaced[:] = special[draws.uniform(0, len(special), len(replaced)).long()]
+    return groups.flatten(-2).to(dtype)
 
 
 class QuantizeProblem:

@@ -26,6 +26,7 @@ class TopkCase(ServingCase, frozen=True, kw_only=True):
     k: int = 512
     width: int | None = None  # by default the longest length
     pattern: str = "noise"
+    ends_count: bool = False  # whether the last and first scores of a row are its best
     far: Literal["logits", "out"] = "logits"
 
     @property
@@ -54,7 +55,13 @@ def draw_topk_case(choose, context):
 
 def draw_rows(case, seed, context):
     draws, pattern = Draws(seed), PATTERNS[case.pattern]
-    return case, [pattern(draws, max(length, 0), case.k).float() for length in case.lengths]
+    rows = [pattern(draws, max(length, 0), case.k).float() for length in case.lengths]
+    for number, row in enumerate(rows[::-1] if case.ends_count else ()):
+        # Every third row stays as its pattern made it.
+        if len(row) > 1 and number % 3 < 2:
+            for end in 0, -1:
+                row[end] = row.max().nextafter(torch.tensor(torch.inf))
+    return case, rows
 
 
 class TopkStep(Step):

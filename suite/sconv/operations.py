@@ -2,10 +2,9 @@
 
 from msgspec import structs
 
-from suite.common.axes import longest_contexts, request_counts, values
 from suite.common.batching import cut_to
-from suite.common.drawing import DTYPES
 from suite.common.operation import LARGE_POOL, SMALL_POOL, Operation, one_step
+from suite.sconv import axes
 from suite.sconv.case import SconvCase, draw_case
 from suite.sconv.metadata import MetadataCase, MetadataStep, draw_metadata_case
 from suite.sconv.perf import convolution_workload, metadata_workload
@@ -51,25 +50,8 @@ SCONV = Operation(
     problem=Problem,
     steps=one_step(SconvStep),
     typical=SconvCase(requests=((1, 9), (11, 11), (2, 3), (6, 23))),
-    axes={
-        "step": values(
-            "requests",
-            decode=((1, 40), (1, 2), (1, 8)),
-            verify=((3, 20), (3, 6), (3, 3)),
-            prefill=((37, 37), (18, 51)),
-            mixed=((1, 9), (11, 11), (2, 3), (6, 23)),
-        ),
-        "requests": request_counts(1, 3, 33, 300),
-        "context": longest_contexts(16, 17, 1027),
-        "heads": values("heads", 1, 3, 8),
-        "width": values("width", 7, 32, 100, 512),
-        "taps": values("taps", 1, 2, 4, 5, 8),
-        "dtype": values("dtype", *DTYPES),
-        "page size": values("page_size", 8, 9, 64),
-        "other streams": values("others", first=(0, 96), last=(96, 0), unaligned=(3, 5)),
-        "activation": values("silu", linear=False, silu=True),
-        "residual": values("residual", bare=False, residual=True),
-    },
+    axes=axes.AXES,
+    crossing=axes.CROSSING,
     ragged=lambda case: case.but(heads=3, width=100),
     draw=draw_case,
     compile_shapes={
@@ -94,15 +76,8 @@ METADATA = Operation(
     problem=lambda case, *_: case,
     steps=one_step(MetadataStep),
     typical=MetadataCase(lengths=(2, 0, 5, 1), padding=3),
-    axes={
-        "step": values(
-            "lengths", decode=(1, 1, 1), verify=(4, 4), ragged=(517, 1, 33), idle=(0, 3, 0, 0, 1)
-        ),
-        "requests": {
-            f"{n}-times": lambda case, n=n: case.but(lengths=case.lengths * n) for n in (1, 11, 90)
-        },
-        "padding": values("padding", 0, 1, 130, 1100),
-    },
+    axes=axes.METADATA_AXES,
+    crossing=axes.METADATA_CROSSING,
     draw=draw_metadata_case,
     compile_shapes={"metadata": MetadataCase(lengths=(2, 3)).under()},
     workloads={

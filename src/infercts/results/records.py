@@ -157,6 +157,21 @@ class Clues(Struct, kw_only=True, omit_defaults=True):
     map: WrongMap | None = None
 
 
+class Combinations(Struct, kw_only=True):
+    """Counts of the combinations of an operation's classes, each from another axis."""
+
+    pairs: int
+    main_triples: int
+    triples: int
+    main_axes: list[str]
+
+
+class Coverage(Struct, kw_only=True):
+    passed: int  # crossings
+    held: Combinations  # by those
+    possible: Combinations  # inside the backend's scope
+
+
 class Case(Struct, kw_only=True, omit_defaults=True):
     id: str
     outcome: Outcome
@@ -166,6 +181,7 @@ class Case(Struct, kw_only=True, omit_defaults=True):
     model: str | None = None  # the --model whose shapes it has
     operation: str | None = None  # None for a case that calls no backend
     traits: dict[str, str] = {}  # of a crossing: its class on each of the operation's axes
+    crossed: Combinations | None = None  # of a crossing: all that the backend's scope has
     inputs: str = ""  # its features, sizes and fields; kept only where they may explain a failure
     failure: FailureKind | None = None
     clues: Clues | None = None
@@ -325,6 +341,7 @@ class Result(Struct, kw_only=True):
     scopes: dict[str, Scope]  # one for each operation that the backend has
     kernels: dict[str, list[str]] = {}  # by operation: entry points called, Triton kernels seen
     health: list[Health] = []  # of each card on the machine that the run was started on
+    coverage: dict[str, Coverage] = {}  # by operation
     conditions_off: list[str]
     whole_suite: bool  # False where the must-pass lists may be missing cases
     problems: list[str]  # whatever cut the run short

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from infercts.protocol import OPERATIONS
 from infercts.results import card_memory
 from infercts.results.causes import Cause, causes
+from infercts.results.coverage import coverage_lines
 from infercts.results.records import NOT_TESTED, Case, Claim, Outcome, Result, Stack, Verdict
 from infercts.results.requirements import unmet_in_run
 from infercts.results.text import circumstances, claim_line, counts, one_line, printable
@@ -78,6 +79,7 @@ def closing(result: Result) -> list[str]:
     if not result.cases and not result.claims and result.is_green:
         return []
     lines = ["", *_not_run(result.cases), *_scope(result), *_waivers(result), *_needs(result)]
+    lines += coverage_lines(result.coverage)
     lines += [*circumstances(result), *card_memory.lines(result.card_memory)]
     if result.claims:
         lines.append(f"Not tested: {'; '.join(NOT_TESTED)}")

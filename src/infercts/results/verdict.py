@@ -7,6 +7,7 @@ from msgspec.structs import asdict, replace
 
 from infercts.protocol import FAMILIES, SUBJECT_OF
 from infercts.results.asked import unanswered
+from infercts.results.coverage import coverage_of
 from infercts.results.must_pass import PIN_COMMAND
 from infercts.results.records import (
     Case,
@@ -32,6 +33,7 @@ def exit_status(result: Result) -> int:
 
 def judged(result: Result) -> Result:
     """`result` with its waivers applied, each claim's verdict, and the worst of them as its own."""
+    result = replace(result, coverage=coverage_of(result.cases))
     if not result.claims:
         return _without_claims(waived(result, result.selection.targets))
     result = waived(result, [claim.target for claim in result.claims])

@@ -96,3 +96,5 @@ def verdict_faults(result: Result) -> Iterator[str]:
         result.cases,
     ):
         yield "its claims, counts or waived cases do not follow from its cases"
+    elif again.coverage != result.coverage:
+        yield "its coverage does not follow from its cases"

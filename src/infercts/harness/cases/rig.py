@@ -26,7 +26,7 @@ from infercts.harness.cases.steps import Steps
 from infercts.protocol import Condition, Needs, Scope, Unsupported
 from infercts.protocol.conditions import DEFAULT_CONDITIONS, Conditions, possible
 from infercts.results.builds import Build
-from infercts.results.records import Clues, Evidence, Example, FailureKind, Outcome
+from infercts.results.records import Clues, Combinations, Evidence, Example, FailureKind, Outcome
 
 Result = TypeVar("Result")
 _REFUSALS = Unsupported, pytest.skip.Exception, pytest.xfail.Exception
@@ -61,6 +61,7 @@ class Rig:
         # For the case's record.
         self.operation: str | None = None
         self.traits: dict[str, str] = {}  # a crossing's class on each axis
+        self.crossed: Combinations | None = None
         self.inputs = ""  # of the case that was checked last
         self.evidence = Evidence.SILICON if setup.machine.card else Evidence.CPU
         self.bound_used: float | None = None

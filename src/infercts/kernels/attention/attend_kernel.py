@@ -73,7 +73,8 @@ def _store_rows(rows, stride, values, mask_rows, SIZE: tl.constexpr):
     )
 
 
-@triton.jit(do_not_specialize=["requests", "one_block_each", "window", "stride_table_request"])
+@triton.jit(do_not_specialize=["requests", "one_block_each", "window", "stride_table_request",
+                               "stride_part_token", "stride_part_head"])  # fmt: skip
 def attend(
     q, stride_q_token, stride_q_head, stride_q_dim,
     k_cache, stride_k_page, stride_k_slot, stride_k_head, stride_k_dim,

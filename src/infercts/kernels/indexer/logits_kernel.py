@@ -121,7 +121,7 @@ def _flat(tile):
     return tile.reshape(tile.shape[0] * tile.shape[1])
 
 
-@triton.jit(do_not_specialize=["out_row", "table_row", "blocks_row"])
+@triton.jit(do_not_specialize=["scales_token", "out_row", "table_row", "blocks_row"])
 def score(
     values, values_token, values_head, values_column,
     scales, scales_token, scales_head, scales_column,

@@ -79,7 +79,7 @@ def quantize(
     tl.store(scales[:, None], scale, mask[:, None])
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["scales_token"])
 def quantize_queries(
     q, q_token, q_head, q_column, positions, positions_token, table, table_row, table_column,
     weights, weights_token, weights_head, weight_scale,

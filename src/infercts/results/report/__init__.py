@@ -7,6 +7,7 @@ import jinja2
 
 from infercts.protocol import OPERATIONS
 from infercts.results.causes import causes
+from infercts.results.coverage import shares
 from infercts.results.records import NOT_TESTED, Case, Evidence, Outcome, Result, Verdict
 from infercts.results.report import plots
 from infercts.results.requirements import unmet_in_run
@@ -56,6 +57,7 @@ def as_html(result: Result) -> str:
         circumstances=circumstances(result),
         unmet=unmet_in_run(result),
         counts=counts,
+        shares=shares,
         not_tested=NOT_TESTED,
         needs=needs_not_tested(result),
         operations=OPERATIONS,
