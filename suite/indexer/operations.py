@@ -30,6 +30,7 @@ QUANTIZE = Operation(
     typical=QuantizeCase(shape=(5, 3, 128)),
     axes=axes.QUANTIZE,
     crossing=axes.QUANTIZE_CROSSING,
+    ragged=axes.QUANTIZE["width"]["96"],
     draw=draw_quantize_case,
     compile_shapes={"quantisation": QuantizeCase(shape=(64, 128)).under()},
     workloads={"quantize-16K": perf.quantize(16 * K)},
@@ -43,6 +44,7 @@ TOPK = Operation(
     typical=TopkCase(lengths=(600, 2100, 300)),
     axes=axes.TOPK,
     crossing=axes.TOPK_CROSSING,
+    ragged=lambda case: axes.TOPK["lengths"]["ragged"](axes.TOPK["remainder"]["ragged"](case)),
     draw=draw_topk_case,
     compile_shapes={
         f"top {k} of {width:,}": TopkCase(lengths=(width,) * 4, k=k).under()

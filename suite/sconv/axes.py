@@ -104,8 +104,10 @@ def _remainder(over):
 
 
 METADATA_AXES = {
-    "step": values("lengths", decode=(1,), verify=(4,), mixed=(1, 1, 33, 2, 1), prefill=(17, 130)),
-    "requests": classes(_count, 1, 2, 7, 32, 65, 256, 300, 1100, 4200),
+    "step": values(
+        "lengths", decode=(1, 1, 1), verify=(4, 4), mixed=(1, 1, 33, 2, 1), prefill=(17, 130)
+    ),
+    "requests": classes(_count, 1, 2, 7, 32, 65, 256, 300, 1100, 4096),
     "longest request": classes(_longest, 1, 300, 2100, 70_000),
     "idle requests": classes(
         _idle,
