@@ -74,9 +74,11 @@ class Operation(Scenario[Case]):
         return changed
 
     def kinds_of_step(self) -> dict[str, Case]:
-        """`typical` in each class of the axis "step", or else of the first axis."""
-        axis = self.axes.get("step") or next(iter(self.axes.values()))
-        return {name: change(self.typical) for name, change in axis.items()}
+        """`typical` in each class of the axis "step", or else of the first, made ragged."""
+        if "step" in self.axes:
+            return {name: change(self.typical) for name, change in self.axes["step"].items()}
+        sizes = next(iter(self.axes.values()))
+        return {name: self.ragged(change(self.typical)) for name, change in sizes.items()}
 
     def drawn(self, rig: Rig, choose: Chooser, **options: Any) -> Case:
         """`draw` keeps to the scope's features and lists. A case beyond a limit is drawn again."""
