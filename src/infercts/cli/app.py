@@ -13,6 +13,7 @@ from infercts.cli.check import check
 from infercts.cli.compare import compare_
 from infercts.cli.compile import compile_
 from infercts.cli.faults import faults
+from infercts.cli.history import history
 from infercts.cli.merge import merge
 from infercts.cli.qualify import qualify
 from infercts.cli.report import report
@@ -34,6 +35,7 @@ app.command()(soak)
 app.command("compare")(compare_)
 app.command()(verify)
 app.command()(report)
+app.command()(history)
 app.command()(faults)
 for _name, _summary in MEMORY_COMMANDS.items():
     app.command(_name, help=_summary)(lambda: None)  # for --help alone, since `start` runs them

@@ -1,0 +1,1 @@
+"""`infercts history`: many nights' results on one page."""
