@@ -14,6 +14,26 @@ concurrency:
   cancel-in-progress: true
 
 jobs:
+  smoke:
+    runs-on: ubuntu-latest
+    timeout-minutes: 30
+    steps:
+      - uses: actions/checkout@v5
+        with:
+          persist-credentials: false
+      - uses: actions/setup-python@v6
+        with:
+          python-version: "3.13"
+      - name: Install
+        run: pip install '.[torch,triton]'
+      - name: The smoke tier, under Triton's interpreter
+        run: infercts check --out results --reproducers results/reproducers
+      - if: failure()
+        uses: actions/upload-artifact@v4
+        with:
+          name: smoke-${{ github.run_attempt }}
+          path: results
+
   checks:
     strategy:
       fail-fast: false
