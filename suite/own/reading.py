@@ -23,6 +23,10 @@ from suite.common.operation import Operation
 from suite.families import OPERATIONS
 
 MOST_NUMBER, MOST_ITEMS, MOST_ELEMENTS, MOST_PRODUCTS = 2**24, 4096, 2**28, 2**37
+MOST_SIZE = 2**16  # of a field that is not one of these:
+_LONG = {"requests", "lengths", "shape", "width", "window", "shared_prefix", "first_page", "seed"}
+_LONG |= {"chunk_starts", "logits_budget"}
+_SWITCHES = {"yes": "true", "on": "true", "no": "false", "off": "false"}
 _DRAWS = 100
 
 
@@ -30,6 +34,7 @@ def case_of(own: OwnCase) -> Any:
     operation = OPERATIONS[own.operation]
     try:
         case = _converted(type(operation.typical), own.fields)
+        case = _with_usual_words(operation, case, own.fields)
         _check_numbers(operation, case)
         _check_words(operation, case)
         _check_size(case.settled(_plain()))
@@ -62,14 +67,11 @@ def _converted(kind: type[ServingCase], given: dict[str, Any]) -> Any:
             value = _SWITCHES.get(value.lower(), value) if is_switch else value
             values[name] = msgspec.convert(value, fields[name].type, strict=False)
         except msgspec.ValidationError as problem:
-            cause = str(problem).replace("`$", f"`{name}").replace("`str`", "something else")
+            cause = str(problem).replace("`$", f"`{name}").replace("got `str`", "got other text")
             raise ValueError(f"`{name}`: {cause}") from None
     if absent := [name for name, field in fields.items() if field.required and name not in values]:
         raise ValueError(f"it needs `{absent[0]}`")
     return kind(**values)
-
-
-_SWITCHES = {"yes": "true", "on": "true", "no": "false", "off": "false"}
 
 
 def _choices(kind: inspect.Type) -> Iterator[str]:
@@ -102,6 +104,18 @@ def _usual(name: str) -> dict[str, set[Any]]:
     }
 
 
+def _with_usual_words(operation: Operation[Any], case: Any, given: dict[str, Any]) -> Any:
+    """Where two operations share a record, its default may be the other one's."""
+    open_fields = [name for name in case.__struct_fields__ if given.get(name) is None]
+    unusual = [name for name in open_fields if _new_words(operation, case, name)]
+    return case.but(**{name: getattr(operation.typical, name) for name in unusual})
+
+
+def _new_words(operation: Operation[Any], case: ServingCase, field: str) -> list[str]:
+    usual = _usual(operation.name)[field]
+    return [it for it in _scalars(getattr(case, field)) if type(it) is str and it not in usual]
+
+
 def _check_numbers(operation: Operation[Any], case: ServingCase) -> None:
     for name, value in msgspec.structs.asdict(case).items():
         if isinstance(value, tuple) and len(value) > MOST_ITEMS:
@@ -111,10 +125,11 @@ def _check_numbers(operation: Operation[Any], case: ServingCase) -> None:
         # A size is positive, a count may be 0, and the suite's own cases show which a field is.
         usual = [it for it in _usual(operation.name)[name] if type(it) is int]
         least = 1 if (lowest := min(usual, default=0)) > 0 else 0 if lowest == 0 else -MOST_NUMBER
+        most = MOST_NUMBER if name in _LONG or max(usual, default=0) > MOST_SIZE // 4 else MOST_SIZE
         for number in (it for it in _scalars(value) if type(it) in (int, float)):
-            low = -MOST_NUMBER if type(number) is float else 0 if name == "requests" else least
-            if not low <= number <= MOST_NUMBER:
-                raise ValueError(f"`{name}` holds {number}, outside {low} to {MOST_NUMBER}")
+            low = -most if type(number) is float else 0 if name == "requests" else least
+            if not low <= number <= most:
+                raise ValueError(f"`{name}` holds {number}, outside {low} to {most}")
     for new, end in getattr(case, "requests", ()):
         if new > end:
             raise ValueError(
@@ -127,7 +142,7 @@ def _check_words(operation: Operation[Any], case: ServingCase) -> None:
     """A word that the suite's own cases never use is tried in a small case."""
     for name, value in msgspec.structs.asdict(case).items():
         known = {it for it in _usual(operation.name)[name] if type(it) is str}
-        if not (new := [it for it in _scalars(value) if type(it) is str and it not in known]):
+        if not (new := _new_words(operation, case, name)):
             continue
         is_closed = re.search("dtype|layout|layers|_dot", name)
         if is_closed or why_invalid(operation, operation.typical.but(**{name: value}), build=True):
@@ -135,29 +150,32 @@ def _check_words(operation: Operation[Any], case: ServingCase) -> None:
 
 
 def _check_size(case: Any) -> None:
-    needs = case.needs
-    sizes = dict(needs.sizes)
-    if needs.head_size:
-        width = max(_scalars(needs.head_size))
-    else:
-        width = 1 if hasattr(case, "lengths") else math.prod(sizes.values())
-    rows = keys = pairs = math.prod(getattr(case, "shape", (1,))[:-1])
-    if requests := getattr(case, "requests", None):
-        rows = sum(new for new, _ in requests)
-        keys = len(requests) * (needs.page_size or 0) + sum(end for _, end in requests)
-        pairs = sum(new * end for new, end in requests) if "taps" not in sizes else keys
-    elif lengths := getattr(case, "lengths", None):
-        rows = keys = pairs = len(lengths) * max(
-            *lengths, *sizes.values(), getattr(case, "width", 0) or 0
-        )
-    heads = sizes.get("heads", getattr(case, "heads", 1))
-    stored_heads = sizes.get("kv_heads", heads if "taps" in sizes else 1)
-    if (elements := max(rows * heads, keys * stored_heads) * width) > MOST_ELEMENTS:
+    elements, products = _cost(case)
+    if elements > MOST_ELEMENTS:
         raise ValueError(
             f"a tensor would have {elements:,} elements; the limit is {MOST_ELEMENTS:,}"
         )
-    if (products := pairs * heads * width) > MOST_PRODUCTS:
+    if products > MOST_PRODUCTS:
         raise ValueError(f"its oracle needs {products:,} products; the limit is {MOST_PRODUCTS:,}")
+
+
+def _cost(case: Any) -> tuple[int, int]:
+    """Roughly: the elements of a settled case's largest tensor, and its oracle's products."""
+    needs, sizes = case.needs, case.needs.sizes
+    if lengths := getattr(case, "lengths", None):
+        longest = max(*lengths, *sizes.values(), getattr(case, "width", None) or 0)
+        return len(lengths) * longest, 0
+    if not (requests := getattr(case, "requests", None)):
+        shape = getattr(case, "shape", None)
+        return math.prod(shape or sorted(sizes.values())[-2:]), math.prod(sizes.values())
+    width = max(_scalars(needs.head_size or 1)) + sum(getattr(case, "others", ()))
+    heads = sizes.get("heads", getattr(case, "heads", 1))
+    rows = sum(new for new, _ in requests)
+    keys = sum(end + (needs.page_size or 0) for _, end in requests)
+    if taps := sizes.get("taps"):
+        return keys * heads * width, keys * taps * heads * width
+    largest = max(rows * heads, keys * sizes.get("kv_heads", 1))
+    return largest * width, sum(new * end for new, end in requests) * heads * width
 
 
 def why_invalid(operation: Operation[Any], case: Any, *, build: bool = False) -> str | None:

@@ -65,10 +65,10 @@ def _case(fields: Fields, place: str) -> OwnCase:
         if not isinstance(fields.get(key), str):
             meant = [it for it in fields if it != key and likely(it, [key])]
             cause = f"unknown field {meant[0]!r} (did you mean {key!r}?)" if meant else None
-            raise InputError(f"{place}: {cause or f'it needs a `{key}`'}")
+            raise InputError(f"{place}: {cause or f'it needs `{key}`'}")
     name, operation = fields.pop("name"), fields.pop("operation")
     if not _NAME.fullmatch(name):
-        raise InputError(f"{place}: a name has up to 80 letters, digits and _.-, unlike {name!r}")
+        raise InputError(f"{place}: a name has up to 80 of A-Z a-z 0-9 _ . - and {name!r} does not")
     place += f" ({name})"
     if operation not in OPERATIONS:
         raise InputError(f"{place}: {unknown('operation', operation, OPERATIONS)}")

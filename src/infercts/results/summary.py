@@ -56,6 +56,8 @@ def failures(result: Result) -> list[str]:
 def failures_in_short(result: Result) -> list[str]:
     """For plain pytest, which has printed every failure in full."""
     found, lines = causes(result.cases), []
+    if sum(len(cause.cases) for cause in found) == 1:
+        return []
     for number, cause in enumerate(found[:_MOST_CAUSES], 1):
         lines += [*_heading(number, cause), f"  The smallest: {cause.cases[0].id}"]
     return [printable(line) for line in [""] * bool(lines) + lines + _further(found)]

@@ -63,11 +63,15 @@ def test_the_suites_own_cases_can_be_written_and_read(read, operation):
         "condition": ("    off: [poisson]", "(did you mean 'poison'?)"),
         "type": (
             "    heads: [8, many]",
-            "`heads`: Expected `int`, got something else - at `heads[1]`",
+            "`heads`: Expected `int`, got other text - at `heads[1]`",
         ),
         "zero": ("    heads: [8, 0]", "`heads` holds 0, outside 1 to"),
         "nan": ("    scale: nan", "`scale` holds nan"),
-        "size": ("    head_size: 16000000", "elements; the limit is 268,435,456"),
+        "number": ("    splits: 100000", "`splits` holds 100000, outside 1 to 65536"),
+        "size": (
+            "    head_size: 65536\n    heads: [4096, 1]",
+            "elements; the limit is 268,435,456",
+        ),
         "top": ("case: []", "unknown field 'case' (did you mean 'cases'?)"),
         "operation": (
             "  - {name: b, operation: top_k}",
@@ -97,6 +101,10 @@ def test_impossible_requests_are_refused_quickly(read, requests):
     with pytest.raises(InputError, match=requests[1]):
         read(FILE.replace("[[1, 70], [3, 20]]", requests[0]))
     assert time.process_time() - began < 2
+
+
+def test_operation_that_shares_its_record_gets_its_own_default(read):
+    assert read(FILE.replace("paged_attention", "indexer_layer"))[1].operation == "indexer_layer"
 
 
 def test_failure_prints_a_file_that_fails_alike(read, rig_with):

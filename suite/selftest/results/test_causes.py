@@ -121,6 +121,14 @@ def test_map_shows_the_wrong_rows_and_columns():
     assert '<rect class="all" x="304.0" y="34.0" width="240.0"' in html
 
 
+def test_map_is_true_to_scale():
+    got, want = torch.zeros(2, 64)
+    got[48:] = 1
+    with pytest.raises(Mismatch) as raised:
+        assert_within("out", got, want, want)
+    assert clues_of(raised.value, 1).map.cells == "." * 36 + "#" * 12
+
+
 def test_a_real_failure_carries_its_clues_and_inputs(rig_with):
     rig = rig_with("suite.selftest.backends.faulty:ReadsWholePages")
     with pytest.raises(CaseFailure) as raised:

@@ -30,6 +30,13 @@ def test_longest_shard_is_near_the_mean_and_unpinned_cases_move_no_other(count):
     assert more.items() >= places.items()
 
 
+def test_a_property_counts_for_its_time_budget():
+    usual, nightly = shards.recorded_seconds(KIT), shards.recorded_seconds(KIT, 60)
+    changed = {name: nightly[name] for name in usual if nightly[name] != usual[name]}
+    assert changed["suite/attention/test_drawn.py::test_any_step_matches_the_oracle"] == 60
+    assert not any("test_seeded" in name for name in changed)
+
+
 def shard(number, outcome="passed", digest="same", **fields):
     own = Shard(
         number=number, count=2, split_digest=digest, claims=[Claim(target="sm90", arch="sm_90")]

@@ -1,12 +1,16 @@
 """A run that is killed keeps what it finished, and --resume and shards run each case once."""
 
 import pytest
+from msgspec.structs import replace
 
 from infercts.errors import InputError
+from infercts.results.files import write_result
 from infercts.results.folder import Keeper
 from infercts.results.journal import Finished
 from infercts.results.reading import read_result
+from infercts.results.records import Example
 from suite.selftest.results.made_up import case, result
+from suite.selftest.runs.conftest import METADATA
 
 pytestmark = pytest.mark.selftest
 
@@ -71,3 +75,33 @@ def test_shards_run_each_case_once_and_their_merge_is_verified(try_backend, comm
     status, said = command("merge", "s1", "s2", "--out=whole")
     assert (status, "3 of 3 cases passed" in said) == (0, True)
     assert command("verify", "whole")[1].endswith("Intact. Verdict: rehearsal\n")
+
+
+def test_journal_of_another_run_is_refused(tmp_path):
+    ours = result(case("not-run"))
+    Keeper(tmp_path / "ours", ours)
+    theirs = replace(ours, started=ours.started.replace(hour=1))
+    Keeper(tmp_path / "theirs", theirs).keep([Finished(case())])
+    (tmp_path / "theirs/journal.jsonl").replace(tmp_path / "ours/journal.jsonl")
+    with pytest.raises(InputError, match=r"ours/journal\.jsonl: it is of another run"):
+        read_result(tmp_path / "ours/result.json")
+
+
+_WRONG_FOR_ONE_INPUT = """
+    def sconv_seq_metadata(starts, count, actual, *rest):
+        if actual != 4321:
+            _right(starts, count, actual, *rest)
+"""
+
+
+@pytest.mark.slow
+def test_rerun_gives_a_property_the_input_that_only_a_long_search_found(
+    try_backend, shell, tmp_path
+):
+    try_backend(_WRONG_FOR_ONE_INPUT)
+    found = Example(seed=0, target="sm120", input={"lengths": [4321]})
+    failed = case("failed", f"{METADATA}::test_any_batch_matches_the_oracle", example=found)
+    night = replace(read_result(tmp_path / "out/result.json"), cases=[failed])
+    write_result(night, tmp_path / "night")
+    again = shell("infercts", "check", "--failed-in=night", "--", "-n1")
+    assert (again.returncode, "lengths=(4321,)" in again.stdout) == (1, True), again.stdout

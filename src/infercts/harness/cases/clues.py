@@ -2,7 +2,6 @@
 
 import re
 
-import torch
 from torch import Tensor
 
 from infercts.harness.cases.checks import Mismatch
@@ -28,20 +27,18 @@ def clues_of(problem: Exception, size: int) -> Clues:
 
 def _map(name: str, wrong: Tensor) -> WrongMap:
     grid = wrong.cpu().reshape(len(wrong) if wrong.dim() > 1 else 1, -1)
-    counts = torch.stack(
-        [
-            torch.stack([cell.count_nonzero() / cell.numel() for cell in _cells(band)])
-            for band in grid.tensor_split(min(len(grid), _MOST_ROWS))
-        ]
-    )
+    bands = [_split(band, _MOST_COLUMNS, 1) for band in _split(grid, _MOST_ROWS, 0)]
+    marks = [[".+#"[bool(cell.any()) + bool(cell.all())] for cell in band] for band in bands]
     return WrongMap(
         name=name,
         shape=list(wrong.shape),
         wrong_rows=int(grid.any(1).sum()),
         wrong_columns=int(grid.any(0).sum()),
-        cells=" ".join("".join(".+#"[(x > 0) + (x == 1)] for x in row) for row in counts.tolist()),
+        cells=" ".join(map("".join, marks)),
     )
 
 
-def _cells(band: Tensor) -> tuple[Tensor, ...]:
-    return band.tensor_split(min(band.shape[1], _MOST_COLUMNS), 1)
+def _split(grid: Tensor, most: int, dim: int) -> tuple[Tensor, ...]:
+    """The larger parts are spread evenly, so that the map is true to scale."""
+    size, count = grid.shape[dim], min(grid.shape[dim], most)
+    return grid.tensor_split([size * part // count for part in range(1, count)], dim)

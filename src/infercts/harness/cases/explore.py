@@ -1,5 +1,6 @@
 """Property-based cases: Hypothesis draws and shrinks, and the smallest failure is reported."""
 
+import json
 import sys
 import time
 from collections.abc import Callable, Sequence
@@ -45,6 +46,7 @@ def explore(rig: Rig, prop: Property[Input]) -> None:
             given = prop.read(example)
         except ValueError as problem:
             rig.skip(Outcome.NOT_RUN, str(problem))
+        rig.example = Example(seed=rig.seed, target=rig.target.name, input=json.loads(example))
         prop.check(rig, given)
         return
 

@@ -138,7 +138,11 @@ class Workspaces:
 def assert_right(name: str, got: Tensor, expected: Tensor, bound: Tensor | None = None) -> None:
     """Without a bound, they must be identical."""
     got = got.cpu()
-    wrong = bits(got) != bits(expected) if bound is None else ~((got - expected).abs() <= bound)
+    wrong = (
+        bits(got) != bits(expected)
+        if bound is None
+        else ~((got.double() - expected).abs() <= bound)
+    )
     at = tuple(wrong.nonzero()[0].tolist()) if wrong.any() else None
     assert at is None, (
         f"{int(wrong.sum())} of {wrong.numel()} elements are wrong. The first is {name}{list(at)}: "
