@@ -55,7 +55,7 @@ jobs:
           TRITON: ${{ matrix.triton }}
         # Triton apart from torch, which would otherwise choose its version.
         run: |
-          pip install -e '.[tools]'
+          pip install -e '.[tools,torch]'
           pip install --upgrade "$TRITON"
       - name: Lint and types
         run: |

@@ -136,6 +136,14 @@ def test_project_requires_neither_torch_nor_triton():
     assert not {Requirement(line).name for line in PROJECT["dependencies"]} & {"torch", "triton"}
 
 
+def test_torch_that_is_too_old_is_named(shell, tmp_path):
+    shutil.unpack_archive(make_wheel(tmp_path, "torch==2.7.1+rocm6.3"), tmp_path / "old", "zip")
+    path = os.pathsep.join(map(str, [tmp_path / "old", CHECKOUT / "src", *sys.path]))
+    finished = shell("infercts", "qualify", PYTHONPATH=path)
+    assert finished.returncode == 2
+    assert "needs torch 2.8 or later, and this is 2.7.1+rocm6.3" in finished.stdout
+
+
 @pytest.mark.slow
 @named("stack", STACKS)
 def test_pip_install_keeps_the_stack(machine, stack):

@@ -7,7 +7,11 @@ import os
 import signal
 import sys
 import traceback
+from contextlib import suppress
+from importlib import metadata
 from pathlib import Path
+
+from packaging.version import Version
 
 from infercts.harness.session import events, interrupts
 from infercts.provenance import KIT
@@ -26,8 +30,8 @@ def main(pipe: int, arguments: list[str]) -> None:
     if sys.platform == "linux":  # so that no case goes on running once the command is killed
         ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGTERM)
     events.connect(pipe)
-    if importlib.util.find_spec("torch") is None:
-        events.send(Problem(_NO_TORCH, is_bad_input=True))
+    if problem := _problem_with_torch():
+        events.send(Problem(problem, is_bad_input=True))
         events.send(Closed(_USAGE_ERROR))
         return
     try:
@@ -43,6 +47,16 @@ def main(pipe: int, arguments: list[str]) -> None:
         events.send(Broke(traceback.format_exc()))
     else:
         events.send(Closed(int(status)))
+
+
+def _problem_with_torch() -> str | None:
+    """Installing does not require torch, so nothing has checked it yet."""
+    if importlib.util.find_spec("torch") is None:
+        return _NO_TORCH
+    with suppress(metadata.PackageNotFoundError):  # a source tree on the path
+        if Version(version := metadata.version("torch")).release < (2, 8):
+            return f"infercts needs torch 2.8 or later, and this is {version}"
+    return None
 
 
 def _in_the_kit(arguments: list[str]) -> list[str]:
