@@ -18,6 +18,8 @@ from suite.attention.operations import ATTENTION
 from suite.common.operation import check
 from suite.families import OPERATIONS
 from suite.naming import named
+from suite.sconv.generation import GENERATION, Generation
+from suite.selftest.backends import faulty
 from suite.selftest.cases.test_detection_power import CAUGHT_BY
 
 pytestmark = pytest.mark.selftest
@@ -85,6 +87,18 @@ def test_every_operation_gets_a_script_that_tells_wrong_from_right(failing, oper
     replay(said, plain)
 
 
+class ReturnsWrongHistory(faulty.AllocatesItsOutput, faulty.InheritsHistory):
+    pass
+
+
+def test_several_steps_with_the_builders_buffers_and_a_returned_output(failing):
+    steps = Generation(steps=((1, 2), (3, 0), (1, 1)))
+    said = failing(f"{__name__}:ReturnsWrongHistory", lambda rig: check(rig, GENERATION, steps))
+    with pytest.raises(AssertionError):
+        replay(said, ReturnsWrongHistory())
+    replay(said, faulty.AllocatesItsOutput())
+
+
 _ALONE = """
 def paged_attention(q, k_cache, v_cache, out, batch, scoring, step):
     raise IndexError(f"{batch.max_query_len} {tuple(q.shape[1:])}")
@@ -104,6 +118,26 @@ def test_script_needs_only_torch_and_the_backend_and_names_no_folder(failing, tm
     command = [sys.executable, "-c", _WITHOUT_INFERCTS, script]
     ran = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, check=False)
     assert ran.stderr.endswith("IndexError: 1 (6, 128)\n")
+
+
+_ON_TRITON = """
+import os
+from infercts.backends import builtin
+from infercts.backends.builtin import plan_attention
+
+def paged_attention(q, k_cache, v_cache, out, *rest):
+    builtin.paged_attention(q, k_cache, v_cache, out, *rest)
+    out[:, 0, 0] += "MENDED" not in os.environ
+"""
+
+
+@pytest.mark.slow
+def test_script_of_a_triton_kernel_passes_once_it_is_mended(failing, shell, tmp_path):
+    (tmp_path / "mine.py").write_text(_ON_TRITON)
+    script = Path(failing(str(tmp_path / "mine.py"), typical(ATTENTION)).partition(": ")[2])
+    module = ".".join(script.relative_to(tmp_path).with_suffix("").parts)
+    assert "AssertionError: 2 of 1536 elements are wrong" in shell(module).stdout
+    assert shell(module, MENDED="1").stdout.endswith("The failure did not happen.\n")
 
 
 def test_number_and_size_are_bounded_and_nothing_is_overwritten(failing, monkeypatch, tmp_path):

@@ -46,7 +46,7 @@ def test_month_shows_a_drift_a_step_and_cases_that_come_and_go(command, tmp_path
         own = stack(driver="2" if night >= 20 else "1", card=f"runner-{night % 3}")
         write(tmp_path / "nights" / str(night), result(*cases, started=on(night), stack=own))
     status, said = command("history", "nights")
-    assert (status, "30 runs in 1 rows" in said, "margins that grew: 3" in said) == (0, True, True)
+    assert (status, "2030-01-30: 30" in said, "margins that grew: 3" in said) == (0, True, True)
     assert re.search(r"creeps .* \(\+[89]%\), gradually after 2030-01-10", said), said
     assert re.search(r"jumps .* \(\+2[01]%\), mostly on 2030-01-21, with driver 1 to 2", said)
     assert re.search("loosens .* from 3[45]% to 5[45]% of its error bound, gradually", said)
@@ -109,6 +109,13 @@ def test_cards_shards_merges_copies_archives_and_format_1(tmp_path):
         "card id1 (b, sm90)": ["conformant"] * 2,
         "spread (b, sm90)": ["conformant", None, "incomplete"],
     }
+
+
+def test_night_on_which_the_card_was_gone_stays_in_its_row(tmp_path):
+    write(tmp_path / "0", result(case(), started=on(0)))
+    write(tmp_path / "1", result(stack=stack(None), problems=["no GPU"], started=on(1)))
+    (card,) = cards_of(read_runs(tmp_path))
+    assert ([run.verdict for run in card.runs], card.changes) == (["conformant", "incomplete"], {})
 
 
 def test_damaged_results_are_named_and_nothing_is_overwritten(command, tmp_path):

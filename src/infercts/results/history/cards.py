@@ -1,6 +1,7 @@
 """Sorts runs into the rows of the history: one for each card and job."""
 
 from collections import defaultdict
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from datetime import timedelta
 from functools import cached_property
@@ -10,7 +11,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from infercts.results.history.runs import ABSENT, Run, Runs
+from infercts.results.history.runs import ABSENT, CPU, Run, Runs
 from infercts.results.records import Verdict
 
 _ONE_NIGHT = timedelta(hours=18)  # within which the shards of one run start
@@ -52,7 +53,7 @@ def _short(name: str, value: str | None) -> str:
 def cards_of(found: Runs) -> list[Card]:
     """A job that lands on another card of one model each night stays in one row."""
     by_job = defaultdict(list)
-    for run in sorted(found.runs, key=lambda run: (run.started, run.name)):
+    for run in sorted(_with_their_cards(found.runs), key=lambda run: (run.started, run.name)):
         by_job[run.model, run.job].append(run)
     cards = []
     for (model, job), runs in sorted(by_job.items()):
@@ -64,13 +65,27 @@ def cards_of(found: Runs) -> list[Card]:
         rows = defaultdict(list)
         for run in runs:
             is_spread = run.shard or run.merged_shards
-            rows[run.card if run.is_one_of_many or (side_by_side and not is_spread) else ""].append(
-                run
-            )
+            rows[
+                run.card if run.number is not None or (side_by_side and not is_spread) else ""
+            ].append(run)
         for card, own in sorted(rows.items()):
             name = f"{model} {card[:12]}".strip() + f" ({job})"
             cards.append(Card(name, _whole_runs(own), len(found.ids)))
     return cards
+
+
+def _with_their_cards(runs: list[Run]) -> Iterator[Run]:
+    """A run that found no card, or died at once, belongs where that job runs on other nights."""
+    on_cards = [run for run in runs if run.model != CPU]
+    for run in runs:
+        if run.model == CPU and not len(run.cases):
+            alike = [it for it in on_cards if (it.job, it.number) == (run.job, run.number)]
+            if len({it.model for it in alike}) == 1:
+                nearest = min(alike, key=lambda it: abs(it.started - run.started))
+                run = replace(
+                    run, model=nearest.model, card=nearest.card * (run.number is not None)
+                )
+        yield run
 
 
 def _whole_runs(runs: list[Run]) -> list[Run]:

@@ -67,7 +67,7 @@ class History:
 
     def summary(self) -> list[str]:
         runs = sum(len(row.card.runs) for row in self.rows)
-        lines = [f"{runs} runs in {len(self.rows)} rows, from {self.first} to {self.last}"]
+        lines = [f"Runs from {self.first} to {self.last}: {runs}"]
         lines += [f"  {row.card.name}: last {_verdict(row.card.runs[-1])}" for row in self.rows]
         lines.append(f"Cases that failed or stopped running: {self.case_count}")
         lines.append(f"Times and error margins that grew: {self.drift_count}")

@@ -18,6 +18,7 @@ from infercts.results.reading import lost_results, read_result
 from infercts.results.records import FORMAT, Outcome, Part, Selection, Stack, Suite, Verdict
 
 ABSENT, PASSED, FAILED, IDLE = range(4)  # a case's state in a run
+CPU = "cpu"
 _STATES = {outcome: FAILED if outcome.is_failure else IDLE for outcome in Outcome}
 _STATES |= {Outcome.PASSED: PASSED, Outcome.DESELECTED: ABSENT}
 _WATCHED = "driver", "runtime", "torch", "triton", "backend_version", "backend_digest"
@@ -72,7 +73,7 @@ class Run:
     verdict: Verdict | None
     model: str  # of its card
     card: str  # which one
-    is_one_of_many: bool  # under --each-device
+    number: int | None  # of its card, under --each-device
     job: str  # what ran
     shard: Part | None
     merged_shards: int
@@ -162,9 +163,9 @@ def _add(found: Runs, file: Path, shown: str, folder: Path) -> None:
             name=str(Path(shown).parent.relative_to(folder)) if Path(shown) != folder else shown,
             started=started.replace(tzinfo=started.tzinfo or timezone.utc).astimezone(timezone.utc),
             verdict=result.verdict,
-            model=stack.device.name if stack.device else "cpu",
+            model=stack.device.name if stack.device else CPU,
             card=described.get("card_id") or (f"card-{result.card.number}" if result.card else ""),
-            is_one_of_many=bool(result.card),
+            number=result.card.number if result.card else None,
             job=_job(result),
             shard=result.shard,
             merged_shards=result.merged_shards,

@@ -5,6 +5,7 @@ import itertools
 import os
 import re
 import shutil
+import sys
 import textwrap
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -180,7 +181,11 @@ class Reproducer:
         about = printable(anonymous_text(bounded("\n".join(map(str, self._about)))))
         body = "\n".join([f"device = {self._rig.device.type!r}", *program.lines])
         values = {name: switch_value(name, os.environ.get(name)) for name in self._backend.switches}
-        values |= {"TRITON_INTERPRET": "1"} if self._rig.device.type == "cpu" else {}
+        values |= (
+            {"TRITON_INTERPRET": "1"}
+            if self._rig.device.type == "cpu" and "triton" in sys.modules
+            else {}
+        )
         switches = {
             k: anonymous_text(v) for k, v in values.items() if v not in (None, HIDDEN) and v
         }

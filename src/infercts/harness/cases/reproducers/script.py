@@ -154,5 +154,10 @@ def assert_right(name: str, got: Tensor, expected: Tensor, bound: Tensor | None 
 def main(run: Callable[..., None], folder: Path, backend: str, switches: dict[str, str]) -> None:
     for name, value in switches.items():
         os.environ.setdefault(name, value)
+    if "TRITON_INTERPRET" in switches:
+        try:
+            importlib.import_module("infercts.harness.cases.interpreter").install()
+        except ImportError:
+            print("Without infercts, Triton kernels on the CPU may get bf16 and fp8 wrong.")
     run(load_backend([*sys.argv[1:], backend][0]), load_tensors(folder / "tensors.safetensors"))
     print("The failure did not happen.")
