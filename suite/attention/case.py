@@ -55,7 +55,8 @@ class AttentionCase(ServingCase, frozen=True, kw_only=True):
         row_blocks = [-(-new * self.heads[0] // self.heads[1] // 128) for new, _ in self.requests]
         keys = sum(n * keys for n, (_, keys) in zip(row_blocks, self.requests, strict=True))
         keys += self.forgotten  # a kernel may walk over them
-        return keys * self.heads[1] > _MOST_INTERPRETED_KEYS or len(self.requests) > 40
+        is_crowded = len(self.requests) > 40 or len(self.requests) * self.heads[0] > 600
+        return keys * self.heads[1] > _MOST_INTERPRETED_KEYS or is_crowded
 
     def settled(self, context):
         scope = context.scope

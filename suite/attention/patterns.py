@@ -100,7 +100,7 @@ def landmarks(case, draws, new, keys, scale):
     shifts = [-0.4 * case.softcap] if case.softcap else [0, 0, 0, 95, 0, 0, -110]
     q[..., 0] = _by_row(q[:1], shifts) / (_MARK * scale)
     q[..., 1] = _by_row(q, [1, 0, 1, 1, 0]) * math.log(1 + (keys - first) / 4) / (_MARK * scale)
-    return q, k, v
+    return q.flip(0), k, v  # only the last token sees the last key, so it gets the first turn
 
 
 def census(case, draws, new, keys, scale):

@@ -23,7 +23,6 @@ from suite.sconv.operations import SCONV
 pytestmark = pytest.mark.selftest
 
 each_operation = named("operation", OPERATIONS)
-SAMPLE = 1
 
 
 def rows_of(operation, *, portable=True):
@@ -142,17 +141,23 @@ def attention_faults(problem, request):
 
 @pytest.mark.slow
 def test_attention_inputs_show_each_dropped_feature_and_a_lost_key(rig):
+    """In the crossings with the fewest heads, which have the fewest rows to show it in."""
     context, hidden = context_of(rig, ATTENTION.name), []
-    for number, row in list(enumerate(rows_of(ATTENTION)))[::SAMPLE]:
-        problem = Problem(composed(ATTENTION, row), number, context)
-        longest = max(range(len(problem.k)), key=lambda request: len(problem.k[request]))
-        if len(problem.k[longest]) > 1:  # one key has all the weight, whatever its score
-            right, faults = attention_faults(problem, longest)
+    for number, row in enumerate(rows_of(ATTENTION)):
+        case = composed(ATTENTION, row)
+        longest = max(case.requests, key=lambda request: request[1])
+        if case.heads[0] > 8 or longest[1] == 1:  # one key has all the weight, whatever its score
+            continue
+        problem, shown = Problem(case, number, context), {}
+        for request in case.requests.index(longest), 0:  # sinks are drawn for the first
+            right, faults = attention_faults(problem, request)
             want, bound = attention(**right)
-            for name, fault in faults.items():
-                if ((attention(**right | fault)[0] - want).abs() <= 2 * bound).all():
-                    hidden.append((number, name))
-    assert not hidden
+            for name, fault in faults.items() if len(right["k"]) > 1 else ():
+                shown[name] = shown.get(name) or bool(
+                    ((attention(**right | fault)[0] - want).abs() > 2 * bound).any()
+                )
+        hidden += [f"{number}: {name}" for name in shown if not shown[name]]
+    assert not ", ".join(hidden)
 
 
 def test_selections_leave_something_out():
