@@ -120,7 +120,7 @@ class _CardMapping(_Mapping):
         exported, self.is_used = _Exported(self._address + self._first, self._size), True
         # Only marked here: the collector may run during a graph's capture, which a wait spoils.
         weakref.finalize(exported, setattr, self, "is_used", False)
-        return torch.as_tensor(exported, device="cuda")
+        return torch.as_tensor(exported, device=torch.device("cuda", self._device))
 
     def unmap_margin(self) -> None:
         torch.cuda.synchronize()

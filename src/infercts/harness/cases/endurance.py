@@ -16,20 +16,18 @@ from infercts.harness.cases.machine import Machine
 from infercts.harness.cases.stage import Stage
 from infercts.harness.cases.steps import Steps
 from infercts.protocol import Condition
+from infercts.targets.detect import Card
 
 BATCH_LAUNCHES, _BATCH_LAUNCHES_ON_CPU = 256, 2
 SPANS = 4  # into which a run is cut, with a reading of the memory after each
 Readings = dict[str, int]  # bytes in use, by who counts them
 
 
-def memory_in_use(machine: Machine, *, has_card_alone: bool = False) -> Readings:
+def _memory_in_use(card: Card, has_card_alone: bool) -> Readings:
     """The driver's count is of this process, or of the whole card if nothing else runs there."""
-    if not machine.card:
-        return {}
-    gc.collect()
     torch.cuda.synchronize()
     free, total = torch.cuda.mem_get_info()
-    used = total - free if has_card_alone else health.process_bytes(machine.card)
+    used = total - free if has_card_alone else health.process_bytes(card)
     counts = {"torch": torch.cuda.memory_allocated()}
     return counts | ({"the driver": used - torch.cuda.memory_reserved()} if used else {})
 
@@ -75,6 +73,16 @@ class Endurance:
         launches = BATCH_LAUNCHES if self.machine.card else _BATCH_LAUNCHES_ON_CPU
         return Batch(stage, steps, launches, plans_anew=self.plans_anew)
 
+    def _read_memory(self, readings: list[Readings], has_card_alone: bool = False) -> None:
+        if not (card := self.machine.card):
+            readings.append({})
+            return
+        now = _memory_in_use(card, has_card_alone)
+        if readings and now != readings[-1]:  # garbage is no leak, but collecting it is slow
+            gc.collect()
+            now = _memory_in_use(card, has_card_alone)
+        readings.append(now)
+
     def _round(
         self, stage: Stage, batch: Batch, before: Callable[[], object] = lambda: None
     ) -> Iterator[Mismatch]:
@@ -92,24 +100,26 @@ class Endurance:
 
     def for_launches(self, least: int, stage: Stage, steps: Steps) -> Iterator[float | None]:
         """At least so many plain launches, and as many from graphs. It ends at a wrong result."""
-        batch, before, readings = self._batch(stage, steps), self.tally.launches, []
+        batch, before = self._batch(stage, steps), self.tally.launches
+        readings: list[Readings] = []
         rounds = -(-least // (batch.launches * SPANS))
         for count in 1, *[rounds] * SPANS:  # the first builds and allocates what lasts
             for _ in range(count):
                 for problem in self._round(stage, batch):
                     raise problem
-            readings.append(memory_in_use(self.machine))
+            self._read_memory(readings)
         batch.check_inputs()
         assert_no_growth(readings, self.tally.launches - before)
         yield batch.bound_used
 
     def alone(self, least: int, stage: Stage, steps: Steps) -> Iterator[float | None]:
         """Plain launches on a card that no other worker uses, whose free memory must not shrink."""
-        step, readings, each = next(iter(steps(stage))), [], -(-least // SPANS)
+        step, each = next(iter(steps(stage))), -(-least // SPANS)
+        readings: list[Readings] = []
         for count in 1, *[each] * SPANS:
             for _ in range(count):
                 step.launch(step.plan())
-            readings.append(memory_in_use(self.machine, has_card_alone=True))
+            self._read_memory(readings, has_card_alone=True)
             self.still_alive()
         self.tally.launches += each * SPANS
         assert_no_growth(readings, each * SPANS)
@@ -120,7 +130,8 @@ class Endurance:
     ) -> Iterator[float | None]:
         """Under load, until that monotonic time. It counts wrong results, and goes on."""
         batch, before = self._batch(stage, steps), self.tally.launches
-        first_wrong, readings, times = None, [], []
+        first_wrong, times = None, []
+        readings: list[Readings] = []
         began = time.monotonic()
         for span in range(SPANS + 1):
             end, is_first = began + (deadline - began) * span / SPANS, True
@@ -129,7 +140,7 @@ class Endurance:
                 for problem in self._round(stage, batch, load):
                     first_wrong = first_wrong or problem
                 times += [_microseconds(batch)] if _graphs(stage) else []
-            readings.append(memory_in_use(self.machine))
+            self._read_memory(readings)
         self.tally.microseconds += [median(times)] if times else []
         if first_wrong:
             raise first_wrong

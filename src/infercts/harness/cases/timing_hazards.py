@@ -104,7 +104,15 @@ def _side_stream(stage: Stage, step: Step) -> Iterator[Any]:
         _make_stale(stage, step)
         return plan
 
-    yield from _launched_behind_a_delay(stage, step, prepare, write, other_stream())
+    def write_and_hold_the_default_stream() -> None:
+        write()
+        torch.cuda.default_stream().wait_stream(other_stream())
+        with torch.cuda.stream(torch.cuda.default_stream()):
+            _delay(_DELAYS[1])
+
+    # Work on the default stream first comes too early, and then too late.
+    for before in write, write_and_hold_the_default_stream:
+        yield from _launched_behind_a_delay(stage, step, prepare, before, other_stream())
 
 
 def _busy_card(stage: Stage, step: Step) -> Iterator[Any]:
