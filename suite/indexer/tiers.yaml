@@ -5,6 +5,7 @@ smoke:
 - test_layers.py::test_candidates_in_any_order_among_unusable_ids[2-gather]
 - test_layers.py::test_contexts_around_the_pool[masked]
 - test_layers.py::test_dense[prefill-from-the-start-1]
+- test_layers.py::test_decode[6x4-masked-64]
 - test_logits.py::test_heads[8-64-preshuffled]
 - test_logits.py::test_pattern[natural-unpacked-extremes]
 - test_planning.py
@@ -12,7 +13,7 @@ smoke:
 - test_quantize.py::test_values[extremes-bfloat16]
 - test_topk.py::test_pattern[comb-long]
 - test_topk.py::test_pattern[last-bits-medium]
-- test_topk.py::test_pattern[nans-short]
+- test_topk.py::test_pattern[nans-medium]
 - test_topk.py::test_pattern[all-equal-long]
 - test_topk.py::test_many_long_rows[66-100-edges]
 slow:

@@ -1,4 +1,7 @@
 smoke:
+- test_defaults.py::test_the_host_grows_by_its_prompt_cache_and_checkpoints
+- test_fit.py::test_nothing_changes_from_the_byte_at_which_it_fits
+- test_planned_machines.py::test_the_shortfall_of_several_cards_is_what_each_lacks
 - test_log_reader.py::test_caches_add_up_and_a_compute_buffer_is_replaced
 - test_log_reader.py::test_a_dry_run_is_no_load
 - test_planner_properties.py::test_unified_memory_is_one_pool
