@@ -3,6 +3,7 @@
 import itertools
 import json
 import sys
+from contextlib import nullcontext
 from functools import partial
 from types import SimpleNamespace
 
@@ -11,7 +12,7 @@ import pytest
 import torch
 
 from infercts.backends import plain
-from infercts.harness.cases import health
+from infercts.harness.cases import graphs, health
 from infercts.harness.cases.checks import Mismatch
 from infercts.harness.cases.endurance import assert_no_growth
 from infercts.harness.cases.isolation import IsolatedBackend
@@ -85,6 +86,24 @@ def test_redrawn_contents_pass_on_the_first_stage(rig_with, operation):
         for name, buffer in stage.buffers.items():
             if buffer.tensor.is_floating_point() and name not in stage.writable:
                 assert buffer.changes()[0] is not None
+
+
+@pytest.mark.parametrize("lost", [1, 2, 3, 4, 6])
+def test_each_replay_with_an_answer_is_checked(rig_with, monkeypatch, lost):
+    """The second and third are on new values, and the fifth on the contents that were captured."""
+    rig, operation, replays = rig_with("torch"), OPERATIONS["sconv"], itertools.count(1)
+
+    def captured(work):
+        return SimpleNamespace(replay=lambda: next(replays) == lost or work()), None
+
+    monkeypatch.setattr(graphs, "captured", captured)
+    monkeypatch.setattr(graphs, "host_waits_forbidden", nullcontext)
+    context = context_of(rig, operation.name)
+    steps = operation.steps_of(operation.typical.settled(context), rig.seed, context)
+    stage = Stage(DEFAULT_CONDITIONS - {Condition.HUGE_OFFSETS}, rig.device, 0)
+    (step,), redraws = steps(stage), [Redraw(stage, steps, draw) for draw in (1, 2)]
+    with pytest.raises(Mismatch, match=f"That was replay {lost} of the graph"):
+        list(graphs.replayed(stage, step, redraws))
 
 
 def endure(rig, name, function=None):
