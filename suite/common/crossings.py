@@ -72,15 +72,25 @@ class ScopedAxes:
         self._plain = self._mended({}, 0)
         for name, axis in operation.axes.items():
             inside = [label for label in axis if self._is_inside(name, label)]
-            outside = [(name, label) for label in axis if label not in inside]
-            heirs = dict(zip(outside, self._only_in_scope(name, axis), strict=False))
-            self._heirs |= heirs
-            inside += heirs.values()
+            outside = self._costliest_first(name, [x for x in axis if x not in inside])
+            own = self._costliest_first(name, self._only_in_scope(name, axis))[: len(outside)]
+            self._heirs |= {(name, x): heir for x, heir in zip(outside, own, strict=False)}
+            inside += own
             self._inside[name] = [x for x in inside if x not in operation.only_on] or inside
             self._heirs |= {(name, x): x for x in inside}
 
     def _is_inside(self, axis: str, label: str) -> bool:
-        return not self._faults(self._mended(self._plain | {axis: label}, 0, keep=axis))
+        """Other classes may change to meet a limit on sizes, but not to undo its feature."""
+        traits, context = self._plain | {axis: label}, self._context
+        features = self.case(traits).settled(context).needs.features
+        is_allowed = set(context.scope.without).isdisjoint(features)
+        return is_allowed and not self._faults(self._mended(traits, 0, keep=axis))
+
+    def _cost(self, traits: Traits) -> float:
+        return self._operation.crossing.cost(self.case(traits).settled(self._context))
+
+    def _costliest_first(self, axis: str, labels: list[str]) -> list[str]:
+        return sorted(labels, key=lambda label: -self._cost(self._plain | {axis: label}))
 
     def _only_in_scope(self, name: str, axis: Axis) -> list[str]:
         """Makes classes of the values that the scope lists and the axis lacks."""
@@ -111,12 +121,15 @@ class ScopedAxes:
 
     def narrowed(self, traits: Traits, number: int) -> Traits:
         """An axis with no class inside the scope is left out, and the case settles it."""
-        kept = {
-            axis: self._heirs.get((axis, label)) or _turned(self._inside[axis], number)[0]
-            for axis, label in traits.items()
-            if self._inside[axis]
-        }
+        kept = {axis: label for axis, label in traits.items() if self._inside[axis]}
+        for axis, label in kept.items():
+            kept[axis] = self._heirs.get((axis, label)) or self._stand_in(kept, axis, number)
         return self._mended(kept, number)
+
+    def _stand_in(self, traits: Traits, axis: str, turn: int) -> str:
+        """The classes take turns, except where one would make the case too costly."""
+        labels = _turned(self._inside[axis], turn)
+        return min(labels, key=lambda label: max(1, self._cost(traits | {axis: label})))
 
     def case(self, traits: Traits) -> Any:
         return composed(self._operation, traits, self._axes)

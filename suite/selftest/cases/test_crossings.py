@@ -96,6 +96,17 @@ def test_narrow_scope_gets_a_whole_array_of_its_own(rig):
     assert axes.combinations().pairs == len(pairs)
 
 
+def test_feature_is_left_out_even_where_one_row_would_not_use_it(rig):
+    _, rows = narrowed(rig, TOPK, Scope(without=("negative-lengths",)))
+    assert classes_in(rows)["lengths"] == {"equal", "ragged", "around-k"}
+
+
+def test_large_head_of_a_scope_takes_the_place_of_a_large_one(rig):
+    _, rows = narrowed(rig, ATTENTION, Scope(head_sizes=(64, 128, 512)))
+    pairs = zip(rows_of(ATTENTION), rows, strict=True)
+    assert {now["head size"] for was, now in pairs if was["head size"] == "256"} == {"512"}
+
+
 def test_rows_keep_to_a_limit_that_classes_break_together(rig):
     _, rows = narrowed(rig, ATTENTION, Scope(sizes={"heads": Limit(most=64, when="sinks")}))
     assert {"sinks", "no-sinks"} == {row["sinks"] for row in rows if row["KV heads"] == "32"}
