@@ -153,3 +153,18 @@ faults:
           _paged_attention(q, *others)
       def _paged_attention(
   on_gpu: test_replays
+
+# Each needs two or three ordinary properties to meet.
+- name: fp8-decode-with-many-kv-heads-drops-the-v-descale
+  file: &plain backends/plain/attention.py
+  edits: {"key, scoring.v_descale)": "key, None if batch.max_query_len == 1 and len(k) > 16 else scoring.v_descale)"}
+- name: wide-group-in-a-large-batch-drops-the-softcap
+  file: *plain
+  edits:
+    "    starts, lengths =": |2-
+          if len(batch.seq_lens) > 128 and q.shape[1] > 16 * k_cache.shape[2]:
+              scoring = Scoring(**vars(scoring) | {"softcap": None})
+          starts, lengths =
+- name: decode-behind-a-prefill-in-fp16-widens-its-window
+  file: *plain
+  edits: {"        cached = keys": "        window += q.dtype == torch.half and rows.stop - rows.start == 1 and rows.start > 16 * request\n        cached = keys"}

@@ -11,6 +11,7 @@ from msgspec import Struct
 from infercts.protocol import FAMILIES
 from suite.faults.trial import ON_GPU, USUAL_CHECK, BrokenTrial, Catch, compiles, first_catch
 
+_TORCH = "--backend=torch"
 _ALONE = "test_driver_memory"  # it reads the free memory of the whole card
 
 
@@ -60,6 +61,8 @@ class Campaign:
             options, where = ("-m", marker), (ON_GPU,) * bool(fault.on_gpu)
             if fault.on_gpu:
                 options = "-m", fault.subject, "-k", fault.on_gpu, ON_GPU
+            if fault.is_in_torch_backend:
+                options, where = ("-m", fault.subject, _TORCH), (_TORCH,)
             catch = self._first_catch(folder, cases, options, large)
             if catch:
                 self._catching.add((catch.case.removeprefix("suite/"), options, large))

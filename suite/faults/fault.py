@@ -23,13 +23,22 @@ class Fault(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
     on_gpu: str = ""  # if only a GPU shows it: the cases of test_silicon.py to try, as for -k
 
     @property
+    def is_in_torch_backend(self):
+        """There every crossing runs at full size, so faults that need a combination go there."""
+        return self.file.startswith("backends/plain/")
+
+    @property
     def subject(self):
+        if self.is_in_torch_backend:
+            return Path(self.file).stem
         return self.file.removeprefix("kernels/").partition("/")[0]
 
     @property
     def cases(self):
         if self.on_gpu:
             return ("common/test_silicon.py",)
+        if self.is_in_torch_backend:
+            return ("common/test_crossings.py",)
         reached_by = catalogues()[self.subject].reached_by
         return self.only or next(
             reached_by[start] for start in reached_by if self.file.startswith(start)

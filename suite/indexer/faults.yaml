@@ -179,3 +179,11 @@ faults:
           _topk(logits, lengths, out)
       def _topk(
   on_gpu: test_endurance and topk
+
+# Each needs two or three ordinary properties to meet.
+- name: top-2048-of-many-odd-rows-loses-the-last-column
+  file: &plain backends/plain/indexer.py
+  edits: {"_below(lengths, logits.shape[1])": "_below(lengths - lengths % 2 * (out.shape[1] == 2048 and len(out) > 128), logits.shape[1])"}
+- name: compressed-verify-in-a-large-batch-takes-the-first-rows-weights
+  file: *plain
+  edits: {"queries.weights[rows, :, None]": "queries.weights[slice(first, first + 1) if batch.ratio > 1 and 64 < request < batch.num_decodes else rows, :, None]"}

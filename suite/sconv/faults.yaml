@@ -115,3 +115,11 @@ faults:
               _driver.cuMemAlloc_v2(ctypes.byref(ctypes.c_uint64()), ctypes.c_size_t(4096))
       def _sconv(
   on_gpu: test_driver_memory
+
+# Each needs two or three ordinary properties to meet.
+- name: long-filter-in-a-large-fp16-batch-loses-its-oldest-tap
+  file: &plain backends/plain/sconv.py
+  edits: {"range(taps)": "range(taps > 4 and len(batch.block_table) > 64 and x.dtype == torch.half, taps)"}
+- name: contiguous-input-with-many-heads-skips-silu
+  file: *plain
+  edits: {"if stream.activation:": "if stream.activation and not (x.is_contiguous() and heads > 8):"}
