@@ -114,7 +114,7 @@ class ScopedAxes:
         """For limits that classes break only together, such as that on all heads."""
         faults = self._faults(traits)
         for axis in _turned([name for name in self._inside if name != keep], turn):
-            for label in _turned(self._inside[axis], turn) if faults else ():
+            for label in self._stand_ins(traits, axis, turn) if faults else ():
                 if (fewer := self._faults(changed := traits | {axis: label})) < faults:
                     traits, faults = changed, fewer
         return traits
@@ -123,13 +123,13 @@ class ScopedAxes:
         """An axis with no class inside the scope is left out, and the case settles it."""
         kept = {axis: label for axis, label in traits.items() if self._inside[axis]}
         for axis, label in kept.items():
-            kept[axis] = self._heirs.get((axis, label)) or self._stand_in(kept, axis, number)
+            kept[axis] = self._heirs.get((axis, label)) or self._stand_ins(kept, axis, number)[0]
         return self._mended(kept, number)
 
-    def _stand_in(self, traits: Traits, axis: str, turn: int) -> str:
-        """The classes take turns, except where one would make the case too costly."""
+    def _stand_ins(self, traits: Traits, axis: str, turn: int) -> list[str]:
+        """The classes take turns to come first, but those that make the case costly come last."""
         labels = _turned(self._inside[axis], turn)
-        return min(labels, key=lambda label: max(1, self._cost(traits | {axis: label})))
+        return sorted(labels, key=lambda label: max(1, self._cost(traits | {axis: label})))
 
     def case(self, traits: Traits) -> Any:
         return composed(self._operation, traits, self._axes)
