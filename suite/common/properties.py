@@ -20,6 +20,7 @@ Test = Callable[..., None]
 
 
 def seeded_test(operation: Operation[Any], count: int) -> Test:
+    @pytest.mark.drawn
     @pytest.mark.parametrize("draw", range(count))
     def test(rig: Rig, draw: int) -> None:
         check_drawn(rig, operation)
@@ -57,7 +58,7 @@ def property_test(given: Property[Any] | Mapping[str, Property[Any]]) -> Test:
     else:
         test, by_suffix = named("prop", given)(several), {f"[{x}]": given[x] for x in given}
     vars(test)["properties"] = by_suffix
-    return test
+    return pytest.mark.drawn(test)
 
 
 def properties_in(path: str) -> dict[str, Property[Any]]:

@@ -26,6 +26,12 @@ def _steps(*conditions: Condition) -> Iterator[Any]:
                     yield parameter(label, operation, about)
 
 
+def _ragged(rig: Rig, operation: Operation[Any], case: ServingCase) -> ServingCase:
+    """Unless the backend's scope leaves those sizes out."""
+    ragged: ServingCase = operation.ragged(case)
+    return ragged if operation.fits(ragged, context_of(rig, operation.name)) else case
+
+
 each_operation = pytest.mark.parametrize(
     "operation",
     [
@@ -41,9 +47,7 @@ def test_unmapped_edges(rig: Rig, operation: Operation[Any], case: ServingCase) 
     """With padding behind the real rows, and then with real rows at the very edges."""
     check(rig, operation, case.but(off=(Condition.GRAPH,)))
     bare = case.but(off=(Condition.GRAPH, Condition.PADDING, Condition.EMPTY_REQUESTS))
-    ragged = operation.ragged(bare)
-    fits = operation.fits(ragged, context_of(rig, operation.name))
-    check(rig, operation, ragged if fits else bare)
+    check(rig, operation, _ragged(rig, operation, bare))
 
 
 @pytest.mark.silicon
@@ -52,7 +56,8 @@ def test_unmapped_edges(rig: Rig, operation: Operation[Any], case: ServingCase) 
     list(_steps(Condition.LATE_WRITER, Condition.SIDE_STREAM, Condition.BUSY_CARD)),
 )
 def test_timing(rig: Rig, operation: Operation[Any], case: ServingCase) -> None:
-    check(rig, operation, case.but(off=(Condition.HUGE_OFFSETS, Condition.GRAPH)))
+    case = case.but(off=(Condition.HUGE_OFFSETS, Condition.GRAPH))
+    check(rig, operation, _ragged(rig, operation, case))
 
 
 @pytest.mark.silicon

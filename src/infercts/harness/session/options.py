@@ -17,6 +17,7 @@ MARKERS = {
     "compile": "builds kernels for a target without running them",
     "perf": "measures speed",
     "endurance": "launches an operation tens of thousands of times",
+    "drawn": "draws its sizes and features, so it builds kernels that few other cases use",
     "alone": "gets its card to itself, as `perf` cases do",
     "selftest": "tests the suite itself; on no must-pass list",
     "smoke": "the quick tier, which reaches every operation, feature and condition",

@@ -13,6 +13,7 @@ from infercts.results import shards
 from infercts.results.journal import Planned
 from infercts.results.records import Case, Outcome
 
+_SLOWEST_FIRST = "compile", "endurance", "drawn"
 _COLLECTED = pytest.StashKey[list[pytest.Item]]()
 
 
@@ -88,7 +89,8 @@ def _is_wanted(run: Run, item: pytest.Item, is_listed: bool) -> bool:
 def _stage(item: pytest.Item) -> int:
     """Slow cases start first. Those that wait for all others on their card come last."""
     markers = {marker.name for marker in item.iter_markers()}
-    return 1 if markers & ALONE else -2 if "compile" in markers else -("endurance" in markers)
+    first = (place for place, name in enumerate(_SLOWEST_FIRST) if name in markers)
+    return next(first, len(_SLOWEST_FIRST)) if not markers & ALONE else len(_SLOWEST_FIRST) + 1
 
 
 def _planned(run: Run, item: pytest.Item, is_selected: bool, targets: list[str]) -> Case:

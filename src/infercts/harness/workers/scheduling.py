@@ -13,6 +13,7 @@ from typing import Any
 from infercts.harness.workers.slots import Slot
 
 _CHUNKS_A_WORKER = 4  # neighbouring cases share kernels, so they are handed out in runs
+_LONGEST_CHUNK = 12  # or one worker could end a minute after the others
 
 
 @dataclass
@@ -92,7 +93,7 @@ class Scheduler:
         if node.shutting_down or len(held) > 1:
             return
         chunk = len(lane.waiting) // (len(lane.held) * _CHUNKS_A_WORKER)
-        self._send(lane, node, max(chunk, 2 - len(held)))
+        self._send(lane, node, max(min(chunk, _LONGEST_CHUNK), 2 - len(held)))
         if len(held) < 2:
             node.shutdown()
 
