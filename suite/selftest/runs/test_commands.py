@@ -26,7 +26,9 @@ def test_rehearsal_of_two_targets_runs_shared_cases_once(qualify, tmp_path):
     assert [(case["evidence"], case["targets"]) for case in passed] == [
         ("cpu", ["sm120", "cdna4"])
     ] * 3
-    assert result["claims"][0]["must_pass"] > result["claims"][1]["must_pass"] > 100
+    sizes = [claim["must_pass"] for claim in result["claims"]]
+    assert sizes[0] != sizes[1]
+    assert min(sizes) > 1000
     assert not any("selftest" in case["id"] for case in result["cases"])
     for said in (
         "device: cpu",
