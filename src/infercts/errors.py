@@ -39,4 +39,5 @@ def worded(problem: BaseException) -> str:
         line = getattr(getattr(problem, "node", None), "lineno", "?")
         where = f"in line {line} of {name[1] if name else 'a kernel'}"
         message = f"{where}: {getattr(problem, 'error_message', '')}"
-    return f"{type(problem).__name__}: {message}"
+    # A file name that is not UTF-8 leaves characters that no record can hold.
+    return f"{type(problem).__name__}: {message}".encode(errors="backslashreplace").decode()

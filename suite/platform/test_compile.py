@@ -35,7 +35,9 @@ def runs_here_without_triton(rig, subject):
 
 
 @each_target()
-@pytest.mark.parametrize("subject", FAMILIES)
+@pytest.mark.parametrize(
+    "subject", [pytest.param(name, marks=getattr(pytest.mark, name)) for name in FAMILIES]
+)
 def test_kernels_fit(pytestconfig, rig, subject, target):
     compiled, backend = Compiled([]), rig.setup.backend.name
     if has_triton():

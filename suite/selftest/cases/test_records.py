@@ -1,7 +1,6 @@
 """Every operation of the protocol has a whole record, and each part of it works."""
 
 import random
-from functools import reduce
 
 import msgspec
 import pytest
@@ -12,6 +11,7 @@ from infercts.provenance import KIT
 from infercts.results.must_pass import read_pin
 from infercts.results.records import Outcome
 from suite.attention.operations import ATTENTION
+from suite.common.crossings import array_of, composed
 from suite.common.operation import check, context_of
 from suite.common.properties import properties_in
 from suite.families import OPERATIONS
@@ -90,12 +90,12 @@ def test_case_names_its_features_and_sizes(rig_with, operation):
 @pytest.mark.slow
 @each_operation
 def test_classes_of_all_axes_combine(rig_with, operation):
-    """Each class once, beside classes that the seed picks from the other axes."""
-    rig, draw = rig_with("torch"), random.Random(0)
-    columns = [draw.sample(list(axis.values()), len(axis)) for axis in operation.axes.values()]
-    for row in range(max(map(len, columns))):
-        changes = [column[row % len(column)] for column in columns]
-        case = reduce(lambda case, change: change(case), changes, operation.typical)
+    """A sample of the crossings at full size, which the interpreter cannot run."""
+    rig, array = rig_with("torch"), array_of(operation)
+    for row in random.Random(0).sample(list(array.rows), 20):
+        case = composed(operation, array.traits(row))
+        if not operation.fits(case, context_of(rig, operation.name)):  # it is another target's
+            continue
         assert msgspec.convert(msgspec.to_builtins(case), type(case)) == case
         check(rig, operation, case)
     assert operation.name in rig.backend.called

@@ -43,6 +43,8 @@ def test_rehearsal_of_two_targets_runs_shared_cases_once(qualify, tmp_path):
     assert (junit.get("failures"), len(passed)) == ("0", 3)
     assert junit.find("testcase[@classname='verdict.cdna4'][@name='sconv']") is not None
     assert result["selection"]["markers"] == "sconv"
+    # Or a case could fail while every subject is conformant.
+    assert [case["id"] for case in result["cases"] if "subject" not in case] == []
     assert [path.name for path in tmp_path.iterdir()] == ["out"]
 
 

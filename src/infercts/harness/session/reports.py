@@ -81,7 +81,8 @@ def pytest_runtest_makereport(
         _add_facts(case, item, rig)
         if not is_selftest:
             case.example = rig.example if rig else None
-            case.clues = getattr(raised.value, "clues", None) if raised else None
+            if clues := getattr(raised.value, "clues", None) if raised else None:
+                case.clues = msgspec.structs.replace(clues, symptom=bounded(clues.symptom))
             case.rerun = rerun_command(run, item.nodeid, *(rig.rerun_options if rig else []))
             case.reason = report.longrepr = f"{item.nodeid}\n{text}\nRerun: {case.rerun}"
             case.output = (
