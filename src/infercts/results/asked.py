@@ -17,10 +17,13 @@ def unanswered(result: Result, cases: list[Case], subject: str | None = None) ->
         elif name in SUBJECT_OF:
             gaps += _gap(f"{name} was asked for", [it for it in cases if it.operation == name])
     # Its selected cases may all lie outside its scope, or be waived.
-    for operation, own in _by_operation(cases).items():
+    selected = [case for case in cases if case.outcome is not Outcome.DESELECTED]
+    for operation, own in _by_operation(selected).items():
         if operation in result.scopes:
             gaps += _gap(f"the backend has {operation}", own)
-    for model in result.models:
+    # A rerun names a model only to find its case, and `bench` to time other cases at its shapes.
+    only_names_them = result.command == "bench" or (result.selection.cases and not result.claims)
+    for model in () if only_names_them else result.models:
         own = [case for case in cases if case.model == model.name]
         needs = _by_operation(own)
         for need, needed in needs.items():
@@ -28,7 +31,7 @@ def unanswered(result: Result, cases: list[Case], subject: str | None = None) ->
         if not needs and not subject:
             gaps += _gap(f"the model {model.name} was asked for", own)
     gaps += [] if subject else _own_gaps(result, cases)
-    if not gaps and not subject and (wanting := [case for case in cases if case.operation]):
+    if not gaps and not subject and (wanting := [case for case in selected if case.operation]):
         gaps += _gap("the selection is about the backend", wanting)
     return gaps
 

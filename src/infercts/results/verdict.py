@@ -53,7 +53,7 @@ def _without_claims(result: Result) -> Result:
             gaps += _counted([case for case in cases if case.targets], Outcome.SKIPPED)
     else:
         failures += _waived_too_much(result.cases, [case for case in cases if case.is_excused])
-        gaps += [] if result.problems else unanswered(result, cases)
+        gaps += [] if result.problems else unanswered(result, result.cases)
         if result.command == "check" and not failures and not gaps:
             # The command that reruns a failure names its case, which may be any.
             ran = [c for c in cases if c.outcome is Outcome.PASSED or c.waived]

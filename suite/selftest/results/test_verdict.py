@@ -161,6 +161,11 @@ BOTH = {"paged_attention": NARROW, "sconv": Scope()}
             {"models": MODEL},
             "m needs paged_attention, but none of its cases reached the backend (no heads of 64)",
         ),
+        "models-other-operation-deselected": (
+            case("deselected", "b", model="m", operation="topk"),
+            {"models": MODEL},
+            "the model m needs topk, but none of its cases reached the backend",
+        ),
         "model-deselected": (
             case("deselected", "b", model="m", operation=None),
             {"models": MODEL},

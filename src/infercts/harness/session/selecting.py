@@ -14,6 +14,7 @@ from infercts.results.journal import Planned
 from infercts.results.records import Case, Outcome
 
 _SLOWEST_FIRST = "compile", "endurance", "drawn"
+_MODEL_CASES = "suite/models/"
 _COLLECTED = pytest.StashKey[list[pytest.Item]]()
 
 
@@ -57,7 +58,9 @@ def pytest_collection_modifyitems(
     cases = [
         _planned(run, item, item.nodeid in ids, targets)
         for item in dict.fromkeys(everything + chosen)
-        if (targets := listed.get(item.nodeid, []) if run.claimed else []) or item.nodeid in ids
+        if (targets := listed.get(item.nodeid, []) if run.claimed else [])
+        or item.nodeid in ids
+        or (item.nodeid.startswith(_MODEL_CASES) and config.option.command != "bench")
     ]
     config.stash[PLAN] = Planned(cases, run.whole_suite and bool(run.claimed), digest, unknown)
     kept = [item for item in chosen if item.nodeid in ids and item.nodeid not in run.files.finished]
@@ -96,13 +99,17 @@ def _stage(item: pytest.Item) -> int:
 def _planned(run: Run, item: pytest.Item, is_selected: bool, targets: list[str]) -> Case:
     markers = {marker.name for marker in item.iter_markers()}
     is_selftest = "selftest" in markers
-    path, _, name = item.nodeid.partition("::")
-    models = [model.name for model in run.models if f"[{model.name}-" in name]
+    model = operation = None
+    if isinstance(item, pytest.Function) and item.nodeid.startswith(_MODEL_CASES):
+        # Known even if the case is deselected, since the model needs it all the same.
+        operation = getattr(item.callspec.params["operation"], "name", None)
+        model = max((it.name for it in run.models if f"[{it.name}-" in item.name), key=len)
     return Case(
         id=item.nodeid,
         outcome=Outcome.NOT_RUN if is_selected else Outcome.DESELECTED,
         targets=targets,
         subject=None if is_selftest else next((it for it in SUBJECTS if it in markers), None),
         host_only="rig" not in getattr(item, "fixturenames", ()) and "silicon" not in markers,
-        model=max(models, key=len) if models and path.startswith("suite/models/") else None,
+        model=model,
+        operation=operation,
     )
