@@ -36,7 +36,6 @@ def chosen(only, named, count, seed, gpu=False):
 
 def main(only, named, count, seed, workers, out, about, smoke, gpu):
     faults, others, count = chosen(only, named, count, seed, gpu)
-    faults = [fault for fault in faults if not (smoke and fault.is_in_torch_backend)]
     if not faults and not count:
         print("ERROR: no fault or mutant is selected", file=sys.stderr)
         return BAD_USAGE

@@ -57,12 +57,14 @@ class Campaign:
                 return None
             cases, marker, large = fault.cases, fault.marker or "not advisory", fault.large
             if self._smoke:
-                cases, marker, large = [*cases, "common"], f"smoke and {fault.subject}", False
+                own = [fault.subject] if fault.is_in_torch_backend else cases
+                cases, marker, large = [*own, "common"], f"smoke and {fault.subject}", False
             options, where = ("-m", marker), (ON_GPU,) * bool(fault.on_gpu)
             if fault.on_gpu:
                 options = "-m", fault.subject, "-k", fault.on_gpu, ON_GPU
             if fault.is_in_torch_backend:
-                options, where = ("-m", fault.subject, _TORCH), (_TORCH,)
+                selection = marker if self._smoke else fault.subject
+                options, where = ("-m", selection, _TORCH), (_TORCH,)
             catch = self._first_catch(folder, cases, options, large)
             if catch:
                 self._catching.add((catch.case.removeprefix("suite/"), options, large))
