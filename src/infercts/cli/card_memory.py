@@ -3,7 +3,6 @@
 import os
 import shutil
 import subprocess
-import sys
 import tempfile
 import time
 from collections.abc import Mapping
@@ -14,7 +13,7 @@ from typing import TYPE_CHECKING
 import msgspec
 from msgspec.structs import replace
 
-from infercts.cli.suite_process import SuiteProcess, import_path
+from infercts.cli.suite_process import SuiteProcess, python_running
 from infercts.errors import InputError
 from infercts.results.card_memory import LOGS, CardMemory, ServerLaunch, not_tested, summed_up
 from infercts.results.files import RESULT, write_result
@@ -26,10 +25,7 @@ from infercts.results.records import Result
 if TYPE_CHECKING:
     from infercts.cli.launch import Ending
 
-_START = (
-    "import json, sys; sys.path[:] = json.loads(sys.argv[1]); "
-    "from infercts.harness.card_memory.launches import main; main(*sys.argv[2:])"
-)
+_START = "from infercts.harness.card_memory.launches import main; main(*sys.argv[2:])"
 _MOST_SECONDS, _GRACE_SECONDS = 600, 25
 
 
@@ -74,7 +70,7 @@ class _Launches:
         card = msgspec.json.encode(result.stack.device).decode()
         with self._out.open("wb") as out, self._errors.open("wb") as errors:
             self._process = subprocess.Popen(
-                [sys.executable, "-B", "-c", _START, import_path(), server, self._logs, card],
+                [*python_running(_START, "-B"), server, self._logs, card],
                 env=os.environ | {**process.job.variables, "TMPDIR": str(scratch)},
                 stdout=out,
                 stderr=errors,

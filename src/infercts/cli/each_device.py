@@ -4,7 +4,6 @@ import json
 import os
 import secrets
 import subprocess
-import sys
 from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
@@ -15,7 +14,7 @@ from infercts.cli.card_memory import add_card_memory
 from infercts.cli.launch import Ending, conclude, show
 from infercts.cli.progress import Progress
 from infercts.cli.resuming import job_in
-from infercts.cli.suite_process import Job, SuiteProcess, catching_signals, import_path, run_all
+from infercts.cli.suite_process import Job, SuiteProcess, catching_signals, python_running, run_all
 from infercts.errors import InputError, OptionError
 from infercts.results import card_memory, summary
 from infercts.results.files import CARD_PREFIX
@@ -29,15 +28,12 @@ from infercts.results.verdict import BAD_USAGE, FAILED, UNFINISHED
 
 _MOST_DIFFERENCES = 10
 _COUNT_SECONDS = 300
-_COUNT = (
-    "import json, sys; sys.path[:] = json.loads(sys.argv[1]); "
-    "from infercts.targets.detect import count_cards; print('\\n' + json.dumps(count_cards()))"
-)
+_COUNT = "from infercts.targets.detect import count_cards; print('\\n' + json.dumps(count_cards()))"
 
 
 def visible_cards() -> tuple[list[dict[str, str]], str | None]:
     """The variables that bind a process to each card, and what is wrong with their count."""
-    command = [sys.executable, "-c", _COUNT, import_path()]
+    command = python_running(_COUNT)
     try:
         counted = subprocess.run(command, capture_output=True, timeout=_COUNT_SECONDS, check=False)
         cards, doubt = json.loads(counted.stdout.strip().rpartition(b"\n")[2])

@@ -38,10 +38,7 @@ from infercts.results.journal import (
 from infercts.results.records import Case, Result
 from infercts.results.text import bounded
 
-_START = (
-    "import json, sys; sys.path[:] = json.loads(sys.argv[1]); "
-    "from infercts.harness.session.main import main; main(int(sys.argv[2]), sys.argv[3:])"
-)
+_START = "from infercts.harness.session.main import main; main(int(sys.argv[2]), sys.argv[3:])"
 _USAGE_ERROR, _ORDERLY = 4, (0, 1, 5)  # pytest's statuses: passed, failed and nothing selected
 _GRACE_SECONDS = 5  # to end once it is done or told to, since a runtime may hang at shutdown
 _MOST_STDERR = 4000
@@ -91,7 +88,7 @@ class SuiteProcess:
             Path(scratch, "finished.json").write_text(json.dumps(finished))
             arguments.append(f"--finished={scratch}/finished.json")
         self._process = subprocess.Popen(
-            [sys.executable, "-c", _START, import_path(), str(write_end), *arguments],
+            [*python_running(_START), str(write_end), *arguments],
             env=environment,
             pass_fds=[write_end],
             stdout=None if job.shows_output else subprocess.DEVNULL,
@@ -197,9 +194,15 @@ class SuiteProcess:
         return self._keeper.finish(self.seconds) if self._keeper else []
 
 
-def import_path() -> str:
-    """This process's, as JSON. The current folder goes last, so that it shadows nothing."""
-    return json.dumps(sorted(sys.path, key=lambda path: path in ("", str(Path.cwd()))))
+def python_running(code: str, *options: str) -> list[str]:
+    """A command with this process's import path. `code` finds `json` and `sys` imported.
+
+    Arguments that are added to it begin at `sys.argv[2]`.
+    """
+    # The current folder goes last, so that it shadows nothing.
+    path = sorted(sys.path, key=lambda folder: folder in ("", str(Path.cwd())))
+    prelude = "import json, sys; sys.path[:] = json.loads(sys.argv[1])"
+    return [sys.executable, *options, "-c", f"{prelude}; {code}", json.dumps(path)]
 
 
 def _decoded(line: bytes) -> Event:
