@@ -1,4 +1,4 @@
-"""The MXFP4 sparse indexer. docs/indexer.md is the manual."""
+"""The sparse indexer, with a cache in MXFP4 or fp8. docs/indexer.md is the manual."""
 
 from __future__ import annotations
 
@@ -9,6 +9,9 @@ from infercts.protocol.contract import Contract, Family
 
 if TYPE_CHECKING:
     from torch import Tensor
+
+# Which columns of a head the writers rotate, and whether they pair neighbours or the two halves.
+Rotary = Literal["last-pairs", "first-pairs", "first-halves"]
 
 _PAGE_FEATURES = ("natural", "preshuffled", "compression", "other-head-counts")
 _STEP_FEATURES = (*_PAGE_FEATURES, "multi-query", "prefill")
@@ -30,24 +33,25 @@ FAMILY = Family(
 
 @dataclass(frozen=True)
 class PageLayout:
-    """The order of the bytes in a page of MXFP4 keys."""
+    """The order of the bytes in a page of keys."""
 
     kind: Literal["natural", "preshuffled", "own"]  # "own" is that of `pack_indexer_cache`
     heads: int  # of the queries that read the pages, on which the preshuffled order depends
+    fp8: Literal["e4m3fn", "e4m3fnuz"] | None = None  # the keys' type, or None for MXFP4
 
     def tile(self, head_size: int) -> int | None:
         """How many entries are shuffled together. None unless preshuffled."""
         if self.kind != "preshuffled":
             return None
-        return 32 if self.heads >= 32 or head_size <= 64 else 16
+        return 32 if not self.fp8 and (self.heads >= 32 or head_size <= 64) else 16
 
 
 @dataclass(frozen=True)
 class IndexerQueries:
-    """T rows of H query heads, in MXFP4."""
+    """T rows of H query heads, in the cache's format."""
 
-    values: Tensor  # uint8 [T, H, D / 2]
-    scales: Tensor  # uint8 [T, H, D / 32]
+    values: Tensor  # uint8 [T, H, D / 2], or fp8 [T, H, D]
+    scales: Tensor | None  # uint8 [T, H, D / 32]; None with fp8, whose scales are in the weights
     weights: Tensor  # fp32 [T, H]
 
 
