@@ -7,6 +7,7 @@ from the operations of `infercts.backends.builtin` and the names in `infercts.me
 from infercts.compiling import check_kernels
 from infercts.protocol import (
     AttentionBatch,
+    Gates,
     IndexerBatch,
     IndexerQueries,
     Limit,
@@ -17,11 +18,13 @@ from infercts.protocol import (
     Scope,
     Scoring,
     Selection,
+    SlotBatch,
     Unsupported,
 )
 
 __all__ = [
     "AttentionBatch",
+    "Gates",
     "IndexerBatch",
     "IndexerQueries",
     "Limit",
@@ -32,6 +35,7 @@ __all__ = [
     "Scope",
     "Scoring",
     "Selection",
+    "SlotBatch",
     "Unsupported",
     "check_kernels",
 ]

@@ -7,6 +7,7 @@ from infercts.protocol import attention, indexer, sconv
 from infercts.protocol.attention import AttentionBatch, Scoring
 from infercts.protocol.conditions import Condition
 from infercts.protocol.contract import Contract, Family, Unsupported
+from infercts.protocol.delta import Gates, SlotBatch
 from infercts.protocol.indexer import IndexerBatch, IndexerQueries, PageLayout, Selection
 from infercts.protocol.planning import Allocator, Planning
 from infercts.protocol.sconv import SconvBatch, SconvStream
@@ -34,6 +35,7 @@ __all__ = [
     "Condition",
     "Contract",
     "Family",
+    "Gates",
     "IndexerBatch",
     "IndexerQueries",
     "Limit",
@@ -45,5 +47,6 @@ __all__ = [
     "Scope",
     "Scoring",
     "Selection",
+    "SlotBatch",
     "Unsupported",
 ]
