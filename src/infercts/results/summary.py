@@ -7,7 +7,7 @@ from infercts.protocol import OPERATIONS
 from infercts.results import card_memory
 from infercts.results.causes import Cause, causes
 from infercts.results.coverage import coverage_lines
-from infercts.results.records import NOT_TESTED, Case, Claim, Outcome, Result, Stack, Verdict
+from infercts.results.records import Case, Claim, Outcome, Result, Stack, Verdict
 from infercts.results.requirements import unmet_in_run
 from infercts.results.text import circumstances, claim_line, counts, one_line, printable
 from infercts.results.verdict import tally
@@ -84,7 +84,7 @@ def closing(result: Result) -> list[str]:
     lines += coverage_lines(result.coverage)
     lines += [*circumstances(result), *card_memory.lines(result.card_memory)]
     if result.claims:
-        lines.append(f"Not tested: {'; '.join(NOT_TESTED)}")
+        lines.append(f"Not tested: {'; '.join(beyond_the_suite(result))}")
     lines += standings(result) + unmet_lines(unmet_in_run(result))
     return [printable(line) for line in lines + _last_words(result)]
 
@@ -164,8 +164,13 @@ def _needs(result: Result) -> list[str]:
     return ["Needed, but not tested:", *lines] if lines else []
 
 
+def beyond_the_suite(result: Result) -> list[str]:
+    """What the release that wrote the result did not test. A model's needs begin with its name."""
+    return [need for need in result.not_tested if ": " not in need]
+
+
 def needs_not_tested(result: Result) -> list[str]:
     """What each --model needs, and the suite or the backend lacks."""
     outside = (c for c in result.cases if c.model and c.outcome is Outcome.OUT_OF_SCOPE)
     of_backend = dict.fromkeys(f"{case.model}: {case.reason}" for case in outside)
-    return [*(need for need in result.not_tested if need not in NOT_TESTED), *of_backend]
+    return [*(need for need in result.not_tested if ": " in need), *of_backend]

@@ -81,7 +81,12 @@ def test_verdict_and_stack_come_first_and_plots_need_figures():
     assert places == sorted(places)
     plain = as_html(result(case()))
     assert not [text for text in headings[3:] if f"<h2>{text}" in plain]
-    assert "GEMM; MoE; interconnect" in plain
+
+
+def test_a_result_says_what_its_own_release_did_not_test():
+    html = as_html(result(case(), not_tested=["GEMM", "interconnect", "llama: collectives"]))
+    assert "<b>Not tested:</b> GEMM; interconnect.</p>" in html
+    assert html.count("llama: collectives") == 1
 
 
 def test_top_of_the_page_has_each_subject_and_is_true_of_waived_failures():

@@ -8,10 +8,10 @@ import jinja2
 from infercts.protocol import OPERATIONS
 from infercts.results.causes import causes
 from infercts.results.coverage import shares
-from infercts.results.records import NOT_TESTED, Case, Evidence, Outcome, Result, Verdict
+from infercts.results.records import Case, Evidence, Outcome, Result, Verdict
 from infercts.results.report import plots
 from infercts.results.requirements import unmet_in_run
-from infercts.results.summary import needs_not_tested
+from infercts.results.summary import beyond_the_suite, needs_not_tested
 from infercts.results.text import bounded, circumstances, counts, printable
 from infercts.results.waivers import describe, listed
 
@@ -58,7 +58,7 @@ def as_html(result: Result) -> str:
         unmet=unmet_in_run(result),
         counts=counts,
         shares=shares,
-        not_tested=NOT_TESTED,
+        not_tested=beyond_the_suite(result),
         needs=needs_not_tested(result),
         operations=OPERATIONS,
         columns=_COLUMNS,
