@@ -9,13 +9,13 @@ from pathlib import Path
 
 import msgspec
 
+from infercts.results.verdict import BAD_USAGE, FAILED, UNFINISHED
 from suite.faults import report
 from suite.faults.campaign import Campaign
 from suite.faults.fault import named_faults
 from suite.faults.mutants import mutants
 from suite.faults.trial import BrokenTrial
 
-SURVIVED, BAD_USAGE, UNFINISHED = 1, 2, 10
 _SMOKE_MUST_CATCH = 0.9  # of the named faults
 
 
@@ -65,10 +65,10 @@ def main(only, named, count, seed, workers, out, about, smoke, gpu):
         Path(out).write_bytes(msgspec.json.format(msgspec.json.encode(record), indent=1) + b"\n")
     if smoke:
         caught = sum(bool(trial.catch) for trial in trials)
-        return SURVIVED if caught < _SMOKE_MUST_CATCH * len(trials) else 0
+        return FAILED if caught < _SMOKE_MUST_CATCH * len(trials) else 0
     known = report.explanations()
     missed = [x for x in trials + mutated if not x.catch and x.name not in known]
-    return SURVIVED if missed else 0
+    return FAILED if missed else 0
 
 
 if __name__ == "__main__":

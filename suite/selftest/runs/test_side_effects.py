@@ -158,6 +158,14 @@ def test_rerun_command_carries_the_switches(try_backend, shell, tmp_path):
     assert (again.returncode, again.stdout.count("FAILED")) == (1, 3)
 
 
+@slow
+def test_failed_in_repeats_an_option_that_was_given_with_a_space(try_backend, shell, tmp_path):
+    try_backend("is_wrong = lambda case: case == '8x1'", passed_on=["--without", "poison"])
+    assert shell("infercts", "check", "--failed-in=out", "--out=again", "--", "-n0").returncode == 1
+    again = json.loads((tmp_path / "again" / "result.json").read_text())
+    assert again["conditions_off"] == ["poison"]
+
+
 def test_second_run_into_one_folder_is_refused(command, tmp_path):
     with Folder(tmp_path / "out"):
         status, said = command("qualify", "--out=out")
