@@ -9,6 +9,7 @@ from infercts.protocol.conditions import Condition
 from infercts.protocol.contract import Contract, Family, Unsupported
 from infercts.protocol.delta import Gates, SlotBatch
 from infercts.protocol.indexer import IndexerBatch, IndexerQueries, PageLayout, Selection
+from infercts.protocol.latent import Keys
 from infercts.protocol.planning import Allocator, Planning
 from infercts.protocol.sconv import SconvBatch, SconvStream
 from infercts.protocol.scope import Limit, Needs, Scope
@@ -38,6 +39,7 @@ __all__ = [
     "Gates",
     "IndexerBatch",
     "IndexerQueries",
+    "Keys",
     "Limit",
     "Needs",
     "PageLayout",
