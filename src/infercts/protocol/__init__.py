@@ -10,6 +10,7 @@ from infercts.protocol.contract import Contract, Family, Unsupported
 from infercts.protocol.delta import Gates, SlotBatch
 from infercts.protocol.indexer import IndexerBatch, IndexerQueries, PageLayout, Selection
 from infercts.protocol.latent import Keys
+from infercts.protocol.matmul import Quantized
 from infercts.protocol.planning import Allocator, Planning
 from infercts.protocol.sconv import SconvBatch, SconvStream
 from infercts.protocol.scope import Limit, Needs, Scope
@@ -44,6 +45,7 @@ __all__ = [
     "Needs",
     "PageLayout",
     "Planning",
+    "Quantized",
     "SconvBatch",
     "SconvStream",
     "Scope",

@@ -1,0 +1,112 @@
+# mypy: disable-error-code="no-untyped-def, untyped-decorator"
+"""Decodes and encodes tiles of the block formats. A tile may have any leading dimensions."""
+
+import triton
+import triton.language as tl
+
+LEAST_AMAX = tl.constexpr(1e-10)
+
+
+@triton.jit
+def _from_e2m1(code):
+    # In the low end of an fp16, an e2m1 code means its value times 2^-14, the subnormal one too.
+    return ((code & 7) << 9 | (code & 8) << 12).to(tl.float16, bitcast=True)
+
+
+@triton.jit
+def _from_e8m0(exponents):
+    return (exponents.to(tl.int32) << 23).to(tl.float32, bitcast=True)
+
+
+@triton.jit
+def _by_block(tile, BLOCKS: tl.constexpr):
+    return tile.reshape(tile.shape[:-1] + [BLOCKS, tile.shape[-1] // BLOCKS])  # noqa: RUF005
+
+
+@triton.jit
+def unpack(values, scales, DTYPE: tl.constexpr):
+    """e4m3 [..., K] or e2m1 pairs [..., K / 2], times e8m0 or e4m3 scales [..., blocks].
+
+    That is exact in bf16. With e4m3 scales it is exact in fp16 too.
+    """
+    if values.dtype == tl.uint8:
+        codes = values.to(tl.uint16)
+        numbers = tl.interleave(_from_e2m1(codes), _from_e2m1(codes >> 4)) * 16384.0
+    else:
+        numbers = values.to(tl.float16)
+    factors = _from_e8m0(scales) if scales.dtype == tl.uint8 else scales.to(tl.float16)
+    products = _by_block(numbers, scales.shape[-1]) * tl.expand_dims(factors, -1)
+    return products.reshape(numbers.shape).to(DTYPE)
+
+
+@triton.jit
+def _exponent_above(amax, LIMIT: tl.constexpr):
+    """As e8m0: the least power of two that is amax / LIMIT or more. The bits make it exact."""
+    limit = tl.full([], LIMIT, tl.float32).to(tl.int32, bitcast=True)
+    return tl.maximum((amax.to(tl.int32, bitcast=True) - limit + 0x7FFFFF >> 23) + 127, 1)
+
+
+@triton.constexpr_function
+def largest(element):
+    return 6.0 if element == tl.uint8 else 240.0 if element == tl.float8e4b8 else 448.0
+
+
+@triton.jit
+def choose_scales(
+    amax, global_scale, ELEMENT: tl.constexpr, SCALE: tl.constexpr, POWER_OF_TWO: tl.constexpr
+):
+    """From blocks' largest magnitudes: the scales to store, and the factors for `encode`.
+
+    ELEMENT and SCALE are the stored types. Only e4m3 scales have a `global_scale`.
+    """
+    LIMIT: tl.constexpr = largest(ELEMENT)
+    if tl.uint8 == SCALE:
+        exponents = _exponent_above(amax, LIMIT)
+        scales, inverses = exponents.to(tl.uint8), _from_e8m0(254 - exponents)
+    elif tl.float8e4nv == SCALE:
+        scales = tl.minimum(amax * tl.div_rn(1.0, LIMIT * global_scale), 448.0).to(SCALE)
+        divisors = scales.to(tl.float32) * global_scale
+        inverses = tl.where(divisors > 0, 1.0 / divisors, 0.0)
+    elif POWER_OF_TWO:
+        exponents = _exponent_above(tl.maximum(amax, LEAST_AMAX), LIMIT)
+        scales, inverses = _from_e8m0(exponents), _from_e8m0(254 - exponents)
+    else:
+        scales = tl.maximum(amax, LEAST_AMAX) * (1.0 / LIMIT)
+        inverses = 1.0 / scales
+    return scales, inverses
+
+
+@triton.jit
+def _to_e2m1(x, inverses):
+    """The code is the least of three lines in |x|. In a sum with 2^23, the adder rounds each."""
+    size, rounder = tl.abs(x), 8388608.0
+    fine, middle = size * (2 * inverses) + rounder, size * inverses + (rounder + 2)
+    coarse = tl.minimum(size * (0.5 * inverses) + (rounder + 4), rounder + 7)
+    code = tl.minimum(tl.minimum(fine, middle), coarse).to(tl.int32, bitcast=True)
+    return code | x.to(tl.int32, bitcast=True) >> 28 & 8
+
+
+@triton.jit
+def encode(x, inverses, ELEMENT: tl.constexpr):
+    """fp32 x times `inverses`, to nearest even: e2m1 pairs for uint8, which saturate; or e4m3,
+    which must be in range, as it is under `choose_scales`.
+    """
+    if tl.uint8 == ELEMENT:
+        even, odd = _by_block(_to_e2m1(x, inverses), x.shape[-1] // 2).split()
+        values = (even + odd * 16).to(tl.uint8)
+    else:
+        values = (x * inverses).to(ELEMENT)
+    return values
+
+
+@triton.jit
+def quantize_tile(
+    x, global_scale, BLOCK: tl.constexpr, ELEMENT: tl.constexpr, SCALE: tl.constexpr,
+    POWER_OF_TWO: tl.constexpr,
+):  # fmt: skip
+    """fp32 [..., K] in blocks of 1 by BLOCK, to values and scales [..., K / BLOCK]."""
+    blocks = _by_block(x, x.shape[-1] // BLOCK)
+    amax = tl.max(tl.abs(blocks), -1)
+    scales, inverses = choose_scales(amax, global_scale, ELEMENT, SCALE, POWER_OF_TWO)
+    values = encode(blocks, tl.expand_dims(inverses, -1), ELEMENT)
+    return values.reshape(x.shape[:-1] + [values.shape[-2] * values.shape[-1]]), scales  # noqa: RUF005
