@@ -1,6 +1,6 @@
 # Crossings that catch the named faults which need a combination.
 smoke:
-- test_crossings.py::test_crossing[indexer_logits-151]
+- test_crossings.py::test_crossing[indexer_logits-004]
 - test_crossings.py::test_crossing[paged_attention-021]
 - test_crossings.py::test_crossing[paged_attention-039]
 - test_crossings.py::test_crossing[paged_attention-263]

@@ -34,6 +34,8 @@ class Workload(Generic[Case]):
     step: Callable[[Stage, Case, Context], Step] | None = None
     # By target: the fraction of the floor's speed that the builtin kernels must reach there.
     must_reach: Mapping[str, float] = field(default_factory=dict)
+    # `infercts bench` sums up each group's ratios to the peers. By default it is the operation.
+    group: str | None = None
 
 
 class DeviceDraws:

@@ -113,6 +113,8 @@ _HEADS = {
     "head size": listed("head_sizes", "head_size", 64, 128),
 }
 _PAGES = {"layout": values("layout", *LAYOUTS), "page size": listed("page_sizes", "block", *BLOCKS)}
+_CACHE = values("cache", mxfp4_cache="mxfp4", fp8_cache="fp8")
+_FORMS = _CACHE | values("turns", "first-pairs", "first-halves")
 _WRITING = {
     "step": values(
         "requests",
@@ -132,6 +134,7 @@ _WRITING = {
     "magnitudes": values("sizes", ordinary=(-3, 3), small=(-14, -8), large=(5, 30)),
     "zeros": values("zeros", none=False, some=True),
     **_HEADS,
+    "form": _FORMS,
 }
 K_STORE = {
     **_WRITING,
@@ -145,16 +148,16 @@ K_STORE_CROSSING = Crossing(
     rows=110,
     main=("step", "requests", "ratio", "head size", "page size", "table"),
     cost=lambda case: _tokens(case) / 4000 + _longest(case) / 1e5 + len(case.requests) / 1000,
-    builds=22,
-    built=("table", "weights", "head size", "page size", "ratio"),
+    builds=28,
+    built=("table", "weights", "head size", "page size", "ratio", "form"),
 )
 Q_QUANTIZE = _WRITING | {"strides": STRIDES, "buffers": REUSE}
 Q_QUANTIZE_CROSSING = Crossing(
     rows=100,
     main=("step", "context", "head size", "table", "weights"),
     cost=lambda case: _tokens(case) * case.heads * case.head_size / 5e5 + _longest(case) / 1.5e5,
-    builds=16,
-    built=("table", "weights", "heads", "head size", "strides"),
+    builds=22,
+    built=("table", "weights", "heads", "head size", "strides", "form"),
 )
 
 
@@ -168,6 +171,7 @@ def _scoring(contexts, **steps):
             counts=(1, 4, 19, 70, 140),
         ),
         **_HEADS,
+        "cache": _CACHE,
         **_PAGES,
         "ratio": classes(lambda r: lambda case: case.at_ratio(r), every_token=1, compression=2),
         "splits": values("splits", own_splits=None, one_slice=1, slices=3),
@@ -196,7 +200,7 @@ LOGITS_CROSSING = Crossing(
     main=("step", "requests", "ratio", "head size", "padding"),
     cost=_scoring_cost,
     builds=24,
-    built=("step", "heads", "head size", "page size", "ratio"),
+    built=("step", "heads", "head size", "cache", "page size", "ratio"),
 )
 
 
@@ -238,6 +242,7 @@ LAYER_CROSSING = Crossing(
         "roles",
         "heads",
         "head size",
+        "cache",
         "page size",
         "ratio",
         "candidate block",

@@ -6,9 +6,8 @@ from infercts.protocol import Condition, Needs
 from suite.common.batching import (
     Requests,
 )
-from suite.common.case import ServingCase
 from suite.common.drawing import draw_serving, inside
-from suite.indexer.pool import BLOCKS, usual_layout
+from suite.indexer.pool import BLOCKS, CacheCase, draw_cache, usual_layout
 from suite.indexer.vectors import HEAD_SIZES, MODEL_HEADS
 
 LONGEST_DECODE = 8
@@ -22,7 +21,7 @@ AS_GIVEN = (Condition.EMPTY_REQUESTS, Condition.PADDING)
 _MOST_INTERPRETED_TILES = 500
 
 
-class IndexerCase(ServingCase, frozen=True, kw_only=True):
+class IndexerCase(CacheCase, frozen=True, kw_only=True):
     requests: Requests
     layers: tuple[tuple[str, int], ...] = LOGITS_ALONE
     pattern: str = "noise"
@@ -74,6 +73,7 @@ class IndexerCase(ServingCase, frozen=True, kw_only=True):
             head_size=self.head_size or inside(HEAD_SIZES, context.scope.head_sizes)[0],
             block=self.block or inside(BLOCKS, context.scope.page_sizes)[0],
             layout=self.layout or usual_layout(context),
+            cache=self.cache_in(context.scope),
         )
 
     @property
@@ -86,11 +86,13 @@ class IndexerCase(ServingCase, frozen=True, kw_only=True):
     def needs(self):
         uses = {
             self.layout: True,
+            f"{self.cache}-cache": True,
             "compression": any(ratio > 1 for _, ratio in self.layers),
             "other-head-counts": self.heads != MODEL_HEADS,
             "multi-query": any(new > 1 for new, _ in self.requests[: self.decodes]),
             "prefill": self.decodes < len(self.requests),
-            "wide-scales": self.pattern in ("wide", "extremes"),
+            "wide-scales": self.pattern == "wide"
+            or (self.pattern, self.cache) == ("extremes", "mxfp4"),
             "candidates": self.has_candidates,
             "any-k": self.k not in USUAL_K,
             "padding": any(not new for new, _ in self.requests),
@@ -149,4 +151,5 @@ def draw_case(choose, context, *, selects, layouts=(None,), long=False):
         head_size=choose(inside(HEAD_SIZES, scope.head_sizes)),
         **draw_arrangement(choose, scope, layouts),
         magnitude=choose([0, 0, -30, 30]),
+        cache=draw_cache(choose, scope),
     )

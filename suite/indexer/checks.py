@@ -1,8 +1,9 @@
-"""The two comparisons that the indexer's cases share: MXFP4 bytes, and selections."""
+"""The comparisons that the indexer's cases share: the writers' bytes, and selections."""
 
 import torch
 
 from infercts.harness.cases.checks import Mismatch, assert_identical, first_true
+from reference.indexer_fp8 import is_between
 from reference.mxfp4 import is_zero_group, meaningful_bits
 from reference.selection import misselection
 
@@ -26,6 +27,13 @@ def bits_that_count(values, scales):
     return meaningful_bits(values), torch.full_like(scales, 255).masked_fill(
         is_zero_group(values), 0
     )
+
+
+def assert_codes(name, got, least, greatest, fp8, locate=None):
+    """fp8 codes, each from its least to its greatest. Most have only one to be."""
+    if got.shape == least.shape and got.dtype == least.dtype:
+        got = torch.where(is_between(got, least, greatest, fp8), least, got)
+    assert_identical(name, got, least, locate)
 
 
 def assert_bytes(name, got, want, counting, locate=None):

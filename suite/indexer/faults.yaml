@@ -1,10 +1,10 @@
-# Faults of MXFP4 quantisation, the logits, top-k, the layers and their planner.
+# Faults of quantisation, the logits, top-k, the layers and their planner.
 reached_by:
-  kernels/indexer/quantize: [indexer/test_quantize.py, indexer/test_q_quantize.py, indexer/test_k_store.py]
-  kernels/indexer/page: [indexer/test_k_store.py, indexer/test_logits.py]
+  kernels/indexer/quantize: [indexer/test_quantize.py, indexer/test_q_quantize.py, indexer/test_k_store.py, indexer/test_fp8.py]
+  kernels/indexer/page: [indexer/test_k_store.py, indexer/test_logits.py, indexer/test_fp8.py]
   kernels/indexer/topk: [indexer/test_topk.py, indexer/test_layers.py, selftest/kernels/test_builtin_indexer.py]
   kernels/indexer/threshold: [indexer/test_topk.py]
-  kernels/indexer/logits: [indexer/test_logits.py, indexer/test_layers.py]
+  kernels/indexer/logits: [indexer/test_logits.py, indexer/test_layers.py, indexer/test_fp8.py]
   kernels/indexer/candidates: [indexer/test_layers.py]
   kernels/indexer/: [indexer/test_planning.py, indexer/test_logits.py, indexer/test_layers.py]
 planners: [kernels/indexer/plan.py, kernels/indexer/chunks.py, kernels/indexer/schedule.py]
@@ -27,7 +27,7 @@ faults:
 - name: negative-length-read-as-unsigned
   source: https://github.com/vllm-project/vllm/issues/51593
   file: *topk
-  edits: {"row < rows, other=0), PER_SCORE)": "row < rows, other=0) & 0xFFFFF, PER_SCORE)"}
+  edits: {"row < rows, other=0), score_bits)": "row < rows, other=0) & 0xFFFFF, score_bits)"}
 - name: padding-slot-overwrites-a-key
   source: https://github.com/vllm-project/vllm/issues/43810
   file: &quantize kernels/indexer/quantize_kernel.py
@@ -116,10 +116,10 @@ faults:
   edits: {"if POOL > 1:": "if POOL < 1:"}
 - name: stale-candidate-marks
   file: *candidates
-  edits: {"swept * BLOCK < end)": "swept * BLOCK < 0)"}
+  edits: {"swept * block_size < end)": "swept * block_size < 0)"}
 - name: unseen-candidate-accepted
   file: *candidates
-  edits: {"(block >= 0) & (block < tl.cdiv(end, BLOCK))": "block >= 0"}
+  edits: {"(block >= 0) & (block < tl.cdiv(end, block_size))": "block >= 0"}
 - name: padding-rows-keep-old-indices
   file: kernels/indexer/layers.py
   edits: {"out[step.padding].fill_(-1)": "pass"}
@@ -135,6 +135,51 @@ faults:
 - name: workspace-moves-after-its-lock
   file: kernels/indexer/workspace.py
   edits: {"self._locked = True": "pass"}
+
+- name: fp8-scale-not-a-power-of-two
+  file: *quantize
+  edits: {"scale = (exponent << 23).to(tl.float32, bitcast=True)": "scale = amax / 448\n    inverse = 1 / scale[:, None]"}
+  only: &fp8 [indexer/test_fp8.py]
+- name: fp8-scale-rounds-up-at-exactly-448
+  file: *quantize
+  edits: {"0x1FFFFF": "0x200000"}
+  only: *fp8
+- name: fp8-scale-has-no-floor
+  file: *quantize
+  edits: {", 1), 1e-4)": ", 1), 1e-10)"}
+  only: *fp8
+- name: query-scale-not-folded-into-the-weight
+  file: *quantize
+  edits: {"weight_scale *= scale": "pass"}
+  only: *fp8
+- name: layer-norm-keeps-its-mean
+  file: *quantize
+  edits: {"even, odd = even - mean, odd - mean": "pass"}
+  only: *fp8
+- name: layer-norm-bias-before-its-weight
+  file: *quantize
+  edits: {"even + even_bias, odd + odd_bias": "even + even_bias * even_gain, odd + odd_bias * odd_gain"}
+  only: *fp8
+- name: halves-turned-as-neighbours
+  file: kernels/indexer/quantize.py
+  edits: {"width // 2 if in_halves else 1": "1"}
+  only: *fp8
+- name: last-columns-turned-for-v32
+  file: kernels/indexer/quantize.py
+  edits: {'head_size - width if rotary == "last-pairs" else 0': "head_size - width"}
+  only: *fp8
+- name: fp8-key-scale-read-as-an-exponent
+  file: *logits
+  edits: {"key_scales[:, None]": "(key_scales.to(tl.int32, bitcast=True) & -0x800000).to(tl.float32, bitcast=True)[:, None]"}
+  only: *fp8
+- name: fp8-logits-rounded-to-bf16
+  file: *logits
+  edits: {"logits *= key_scales[:, None]": "logits = (logits * key_scales[:, None]).to(tl.bfloat16).to(tl.float32)"}
+  only: *fp8
+- name: fp8-subnormal-keys-flushed
+  file: *logits
+  edits: {"tl.dot(tl.load(page[:, None] + places), q.T)": "tl.dot(tl.where(tl.load(page[:, None] + places).to(tl.uint8, bitcast=True) & 0x78 > 0, tl.load(page[:, None] + places).to(tl.float16), 0.0).to(q.dtype), q.T)"}
+  only: *fp8
 
 - name: scores-read-past-the-last-row
   file: *topk

@@ -2,9 +2,6 @@
 
 import torch
 
-from infercts import (
-    PageLayout,
-)
 from infercts.harness.cases.checks import Mismatch
 from infercts.harness.cases.steps import Step
 from infercts.protocol import Condition
@@ -14,18 +11,15 @@ from suite.common.batching import (
 )
 from suite.common.drawing import Draws
 from suite.common.paging import assign_pages, locate_positions
-from suite.indexer.checks import (
-    assert_bytes,
-    bits_that_count,
-)
-from suite.indexer.pool import Pool, pack_pages, unwritten_entries
+from suite.indexer.checks import assert_bytes, assert_codes
+from suite.indexer.pool import Pool, layout_of, pack_pages, unwritten_entries
 
 
 class StoreStep(Step):
     def __init__(self, stage, keys, context):
         self._stage, self._keys, self._backend, case = stage, keys, context.backend, keys.case
         draws, entries = Draws(keys.seed + 1), case.block // case.ratio
-        self.layout = PageLayout(case.layout, case.heads)
+        self.layout = layout_of(case, context.target)
         ids = request_ids(stage, len(case.requests))
         requests = [(0, 0) if n is None else case.requests[n] for n in ids]
         spans = [range(end - new, end) for new, end in requests]
@@ -37,14 +31,15 @@ class StoreStep(Step):
         owner = torch.tensor([n for n, (new, _) in enumerate(case.requests) for _ in range(new)])
         dropped = torch.isin(owner, torch.tensor(case.dropped)) & (Condition.PADDING in stage)
         stored = ~dropped & ((case.positions + 1) % case.ratio == 0)
-        before = unwritten_entries(stage, keys.seed, pages, entries, case.head_size)
-        after, counting = [x.clone() for x in before], [torch.full_like(x, 255) for x in before]
-        written = (keys.values, keys.scales, *bits_that_count(keys.values, keys.scales))
-        for whole, rows in zip((*after, *counting), written, strict=True):
+        before = unwritten_entries(stage, keys.seed, pages, entries, case)
+        after = [x.clone() for x in before]
+        leeway = [x.clone() if keys.fp8 else torch.full_like(x, 255) for x in before]
+        written = (keys.values, keys.scales, *keys.leeway)
+        for whole, rows in zip((*after, *leeway), written, strict=True):
             whole[page[stored], entry[stored]] = rows[stored]
-        before, self._want, self._counting = (
+        before, self._want, self._leeway = (
             pack_pages(self._backend, stage.device, *parts, self.layout)
-            for parts in (before, after, counting)
+            for parts in (before, after, leeway)
         )
         self._pool = Pool(
             stage,
@@ -66,6 +61,9 @@ class StoreStep(Step):
         self._inputs["k"] = stage.input("k", k, far=case.far == "input")
         self._inputs["cos_sin"] = keys.place_table(stage)
         self._inputs["norm_weight"] = stage.constant("norm_weight", keys.norm)
+        self._form = case.form
+        if case.is_v32:
+            self._form["norm_bias"] = stage.constant("norm_bias", keys.bias)
         all_padding = {"slot_mapping": torch.full((len(k),), -1)}  # as engines capture
         self.other_contents = all_padding if Condition.PADDING in stage else indices
 
@@ -73,17 +71,20 @@ class StoreStep(Step):
         given, case = self._inputs, self._keys.case
         self._backend.indexer_k_store(
             given["k"], given["positions"], given["cos_sin"], given["norm_weight"], case.eps,
-            self._pool.caches[0], self.layout, given["slot_mapping"], case.ratio,
+            self._pool.caches[0], self.layout, given["slot_mapping"], case.ratio, **self._form,
         )  # fmt: skip
 
     def check(self, _):
         (cache,), stray_bytes = self._pool.read()
         if stray_bytes:
             raise Mismatch(f"{stray_bytes} bytes between the cache's pages were overwritten")
-        value_bytes = cache.shape[1] * self._keys.case.head_size // 2
+        value_bytes = cache.shape[1] * self._keys.values.shape[1]
 
         def locate(index):
             return f"page, byte; among the {'values' if index[1] < value_bytes else 'scales'}"
 
-        flat = (pages.flatten(1) for pages in (cache, self._want, self._counting))
-        assert_bytes("cache", *flat, locate)
+        flat = (pages.flatten(1) for pages in (cache, self._want, self._leeway))
+        if self._keys.fp8:
+            assert_codes("cache", *flat, self._keys.fp8, locate)
+        else:
+            assert_bytes("cache", *flat, locate)

@@ -11,22 +11,22 @@ from suite.indexer.vectors import QueryCase, StoreCase
 
 
 def _if_indexed(cases):
-    """Also passes the model's indexer, and its heads as fields of a case."""
+    """Also passes the model's indexer, and its heads and cache as fields of a case."""
 
     @wraps(cases)
     def of_model(model):
         if indexer := model.indexer:
-            yield from cases(model, indexer, heads=indexer.heads, head_size=indexer.head_size)
+            fields = {name: getattr(indexer, name) for name in ("heads", "head_size", "cache")}
+            yield from cases(model, indexer, **fields)
 
     return of_model
 
 
 @_if_indexed
 def quantize(model, indexer, **_):
-    yield (
-        "indexer-quantize",
-        QuantizeCase(shape=(9, indexer.heads, indexer.head_size), dtype=model.dtype),
-    )
+    if indexer.cache == "mxfp4":
+        shape = 9, indexer.heads, indexer.head_size
+        yield "indexer-quantize", QuantizeCase(shape=shape, dtype=model.dtype)
 
 
 @_if_indexed
@@ -37,14 +37,16 @@ def topk(model, indexer, **_):
 
 @_if_indexed
 def queries(model, indexer, **sizes):
-    yield "indexer-queries", QueryCase(requests=cut_to(model.max_len, [(1, 900), (9, 9)]), **sizes)
+    requests = cut_to(model.max_len, [(1, 900), (9, 9)])
+    yield "indexer-queries", QueryCase(requests=requests, turns=indexer.rotary, **sizes)
 
 
 @_if_indexed
 def keys(model, indexer, **sizes):
     requests = cut_to(model.max_len, [(1, 900), (70, 70)])
     for ratio in indexer.ratios:
-        yield f"indexer-ratio{ratio}-keys", StoreCase(requests=requests, ratio=ratio, **sizes)
+        case = StoreCase(requests=requests, ratio=ratio, turns=indexer.rotary, **sizes)
+        yield f"indexer-ratio{ratio}-keys", case
 
 
 @_if_indexed

@@ -22,6 +22,7 @@ from suite.indexer.vectors import QueryCase, StoreCase, Vectors, draw_writer_cas
 
 K = 1024
 _CDNA4_LAYOUT = {"preshuffled": "cdna4"}
+_V32 = {"cache": "fp8", "heads": 64}
 
 QUANTIZE = Operation(
     name="mxfp4_quantize",
@@ -76,14 +77,17 @@ K_STORE = Operation(
     compile_shapes={
         "K store": StoreCase(requests=((5, 70),), ratio=2).under(*SMALL_POOL),
         "K store, over 2 GiB": StoreCase(requests=((5, 70),), ratio=2).under(*LARGE_POOL),
+        "K store, fp8": StoreCase(requests=((5, 70),), turns="first-halves").under(*LARGE_POOL),
     },
-    workloads={f"k-store-{tokens}": perf.k_store(tokens, sm90=0.2) for tokens in (64, 256, 8192)},
+    workloads={f"k-store-{tokens}": perf.k_store(tokens, sm90=0.2) for tokens in (64, 256, 8192)}
+    | {"k-store-fp8-8192": perf.k_store(8192, "fp8", sm90=0.2)},
     of_model=models.keys,
     unit_tests=[
         StoreCase(requests=((70, 70), (9, 130)), sizes=(0, 0), layout=layout, ratio=ratio)
         for layout in LAYOUTS
         for ratio in (1, 2)
-    ],
+    ]
+    + [StoreCase(requests=((70, 70),), sizes=(0, 0), turns="first-halves")],
 )
 Q_QUANTIZE = Operation(
     name="indexer_q_quantize",
@@ -93,13 +97,20 @@ Q_QUANTIZE = Operation(
     axes=axes.Q_QUANTIZE,
     crossing=axes.Q_QUANTIZE_CROSSING,
     draw=partial(draw_writer_case, QueryCase),
-    compile_shapes={"Q quantisation": QueryCase(requests=((5, 70),)).under(*SMALL_POOL)},
+    compile_shapes={
+        "Q quantisation": QueryCase(requests=((5, 70),)).under(*SMALL_POOL),
+        "Q quantisation, fp8": QueryCase(requests=((5, 70),), turns="first-pairs").under(),
+    },
     workloads={
         "q-quantize-64": perf.q_quantize(64, sm90=0.2),
         "q-quantize-8192": perf.q_quantize(8192, sm90=0.5),
+        "q-quantize-fp8-8192": perf.q_quantize(8192, "fp8", "first-halves", sm90=0.5),
     },
     of_model=models.queries,
-    unit_tests=[QueryCase(requests=((9, 70),), sizes=(0, 0))],
+    unit_tests=[
+        QueryCase(requests=((9, 70),), sizes=(0, 0), turns=turns)
+        for turns in ("last-pairs", "first-halves")
+    ],
 )
 
 _LOGITS = IndexerCase(requests=((1, 200), (1, 90))).under(*LARGE_POOL)
@@ -119,6 +130,8 @@ LOGITS = Operation(
         "logits, odd strides": _LOGITS.under(*SMALL_POOL, Condition.ODD_STRIDES),
         "logits, 8 heads of 64": _LOGITS.but(heads=8, head_size=64),
         "logits, prefill, 64 heads": _LOGITS.but(requests=((64, 200),), heads=64),
+        "logits, fp8": _LOGITS.but(cache="fp8"),
+        "logits, fp8, prefill, 64 heads": _LOGITS.but(requests=((64, 200),), heads=64, cache="fp8"),
     },
     workloads={
         "logits-1x128K": perf.scoring(1, 1, 128 * K, sm90=0.4),
@@ -126,13 +139,18 @@ LOGITS = Operation(
         "logits-64x32K": perf.scoring(64, 1, 32 * K, sm90=0.4),
         "logits-verify-32x32K": perf.scoring(32, 4, 32 * K, sm90=0.4),
         "logits-prefill-2048x32K": perf.scoring(1, 2048, 32 * K, sm90=0.4),
+        "logits-fp8-1x128K": perf.scoring(1, 1, 128 * K, **_V32, sm90=0.4),
+        "logits-fp8-16x32K": perf.scoring(16, 1, 32 * K, **_V32, sm90=0.4),
+        "logits-fp8-verify-32x32K": perf.scoring(32, 2, 32 * K, **_V32, sm90=0.4),
+        "logits-fp8-prefill-2048x32K": perf.scoring(1, 2048, 32 * K, **_V32, sm90=0.4),
     },
     of_model=models.logits,
     unit_tests=[
         IndexerCase(requests=((2, 300), (2, 70)), layout=layout, fp4_dot=fp4_dot)
         for layout in LAYOUTS
         for fp4_dot in ("unpacked", "scaled")
-    ],
+    ]
+    + [IndexerCase(requests=((2, 300), (2, 70)), cache="fp8", pattern="rounded")],
 )
 LAYER = Operation(
     name="indexer_layer",

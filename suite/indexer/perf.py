@@ -1,36 +1,31 @@
 """The indexer's operations, timed."""
 
-from functools import cache
-
 import torch
 
 from infercts import (
     IndexerBatch,
     IndexerQueries,
-    PageLayout,
     Planning,
     Selection,
 )
 from infercts.harness.cases.checks import assert_within
 from infercts.harness.cases.stage import Stage
 from infercts.harness.cases.steps import Step
-from reference import indexer
-from reference.mxfp4 import dequantize
+from reference.indexer_fp8 import scale_bytes
 from reference.selection import LAYER_TOLERANCE
 from suite.common.workloads import DeviceDraws, Work, Workload, assert_finite, sample
 from suite.indexer.case import DENSE, LOGITS_ALONE, USUAL_K, IndexerCase
-from suite.indexer.checks import (
-    assert_bytes,
-    assert_selection,
-    bits_that_count,
-)
-from suite.indexer.pool import pack_pages
+from suite.indexer.checks import assert_selection
+from suite.indexer.lattice import lattice
+from suite.indexer.pool import as_values, layout_of, pack_pages
+from suite.indexer.problem import bound_of, logits_of
+from suite.indexer.q_quantize import check_queries
 from suite.indexer.quantize import QuantizeCase
 from suite.indexer.topk import TopkCase
 from suite.indexer.vectors import MODEL_HEADS, QueryCase, StoreCase, Vectors
 
 _DISTINCT_TOKENS = 16
-_ROW_BYTES, _ENTRY_BYTES, _TABLE_BYTES = 2 * 128, 68, 4 * 64
+_ROW_BYTES, _TABLE_BYTES = 2 * 128, 4 * 64
 
 
 class TimedTopk(Step):
@@ -55,16 +50,28 @@ class TimedScoring(Step):
     def __init__(self, stage, case, context):
         self._stage, self._case, self._context, draws = stage, case, context, DeviceDraws(stage)
         (new, end), requests, size = case.requests[0], len(case.requests), case.head_size
-        rows, layout = requests * new, PageLayout(case.layout, case.heads)
+        rows, layout = requests * new, layout_of(case, context.target)
 
         def mxfp4(*shape):
             return draws.bytes(0, 256, *shape, size // 2), draws.bytes(122, 130, *shape, size // 32)
 
         table, pages = draws.block_table([end] * requests, case.block)
-        self._keys = mxfp4(pages, case.block)
-        self._q = *mxfp4(rows, case.heads), draws.normal(rows, case.heads)
+        weights, self._fp8 = draws.normal(rows, case.heads), layout.fp8
+        if layout.fp8:
+            k, k_size = lattice(draws, layout.fp8, pages, case.block, size)
+            q, q_size = lattice(draws, layout.fp8, rows, case.heads, size)
+            self._keys, self._q = (
+                (k, scale_bytes(1 / k_size)),
+                (q, None, weights.div_(q_size[..., 0])),
+            )
+        else:
+            self._keys, self._q = mxfp4(pages, case.block), (*mxfp4(rows, case.heads), weights)
         cache = pack_pages(context.backend, stage.device, *self._keys, layout).to(stage.device)
-        self._operands = IndexerQueries(*self._q), cache, layout
+        self._operands = (
+            IndexerQueries(as_values(self._q[0], layout.fp8), *self._q[1:]),
+            cache,
+            layout,
+        )
         starts, lengths = draws.ints(range(0, rows + 1, new)), draws.ints([end] * requests)
         ends = draws.ints([*range(end - new + 1, end + 1)] * requests)
         self._batch = IndexerBatch(starts, lengths, table, ends, 1, case.decodes, new, end)
@@ -88,29 +95,24 @@ class TimedScoring(Step):
         (new, end), batch = self._case.requests[0], self._batch
         assert_finite("out", self._out[:, : end - new + 1])
         for row in sample(len(self._out)):
-            values, scales, weights, got = (x[row, None].cpu() for x in (*self._q, self._out))
+            *queries, got = (x if x is None else x[row, None].cpu() for x in (*self._q, self._out))
             pages = (x[batch.block_table[row // new]] for x in self._keys)
-            seen = (x.flatten(0, 1)[: batch.ends[row]].cpu() for x in pages)
-            operands = dequantize(values, scales), weights.double(), dequantize(*seen)
-            want = indexer.logits(*operands)
+            operands = queries, [x.flatten(0, 1)[: batch.ends[row]].cpu() for x in pages], self._fp8
+            want = logits_of(*operands)
             if self._selection:
                 every = torch.ones_like(want, dtype=torch.bool)
                 assert_selection(f"row {row} of out", got, want, every, str, LAYER_TOLERANCE)
             else:
-                bound = indexer.logits_bound(*operands)
+                bound = bound_of(*operands)
                 assert_within(f"row {row} of out", got[:, : want.shape[1]], want, bound)
-
-
-@cache
-def _few_queries():
-    return Vectors(QueryCase(requests=((_DISTINCT_TOKENS,) * 2,), head_size=128), 0, None)
 
 
 class TimedQueries(Step):
     """A few tokens with known bytes, repeated."""
 
     def __init__(self, stage, case, context):
-        self._backend, few, tokens = context.backend, _few_queries(), len(case.positions)
+        self._backend, tokens = context.backend, len(case.positions)
+        few = self._few = Vectors(case.but(requests=((_DISTINCT_TOKENS,) * 2,)), 0, context)
 
         def repeated(x):
             whole = stage.unguarded((tokens // len(x), *x.shape), x.dtype)
@@ -119,19 +121,29 @@ class TimedQueries(Step):
         table = few.place_table(Stage(frozenset(), torch.device("cpu"), 0))
         positions = case.positions.to(stage.device)
         self._inputs = repeated(few.x), positions, repeated(table), repeated(few.weights)
-        self._out = IndexerQueries(*map(repeated, (~few.values, ~few.scales, few.weights * 0)))
+        self._out = IndexerQueries(
+            values=as_values(repeated(~few.values), few.fp8),
+            scales=None if few.fp8 else repeated(~few.scales),
+            weights=repeated(few.weights * 0),
+        )
 
     def launch(self, _):
-        return self._backend.indexer_q_quantize(*self._inputs, 1.0, self._out)
+        return self._backend.indexer_q_quantize(
+            *self._inputs, 1.0, self._out, **self._few.case.form
+        )
 
     def check(self, returned):
         got = returned if isinstance(returned, IndexerQueries) else self._out
-        wanted = _few_queries().values, _few_queries().scales
-        parts = zip((got.values, got.scales), wanted, bits_that_count(*wanted), strict=True)
-        for written, want, counting in parts:
-            repeats = written.split(_DISTINCT_TOKENS)
-            for n in sample(len(repeats)):
-                assert_bytes("out", repeats[n].cpu(), want, counting)
+        for repeat in sample(len(got.values) // _DISTINCT_TOKENS):
+            rows = slice(repeat * _DISTINCT_TOKENS, (repeat + 1) * _DISTINCT_TOKENS)
+            parts = (
+                x if x is None else x[rows].cpu() for x in (got.values, got.scales, got.weights)
+            )
+            check_queries(self._few, IndexerQueries(*parts), 1.0)
+
+
+def _entry_bytes(cache, head_size=128):
+    return head_size + 4 if cache == "fp8" else head_size // 2 + head_size // 32
 
 
 def topk(rows, width, k, **must_reach):
@@ -141,29 +153,34 @@ def topk(rows, width, k, **must_reach):
     return Workload(case, Work(4 * (sum(lengths) + rows * k)), TimedTopk, must_reach)
 
 
-def scoring(requests, new, end, k=None, heads=MODEL_HEADS, head_size=128, **must_reach):
+def scoring(
+    requests, new, end, k=None, heads=MODEL_HEADS, head_size=128, cache="mxfp4", **must_reach
+):
     """With k it is a dense layer, and else the logits."""
-    fields = {"heads": heads, "head_size": head_size, "k": k or USUAL_K[0]}
+    fields = {"heads": heads, "head_size": head_size, "k": k or USUAL_K[0], "cache": cache}
     case = IndexerCase(
         requests=((new, end),) * requests, layers=DENSE if k else LOGITS_ALONE, **fields
     )
     scores = requests * sum(range(end - new + 1, end + 1))
-    keys = requests * end * (head_size // 2 + head_size // 32)
+    keys = requests * end * _entry_bytes(cache, head_size)
     written = requests * new * k if k else scores
-    work = Work(keys + 4 * written, scores * 2 * heads * head_size, "fp4")
+    work = Work(keys + 4 * written, scores * 2 * heads * head_size, cache.removeprefix("mx"))
     return Workload(case, work, TimedScoring, must_reach)
 
 
-def k_store(tokens, **must_reach):
-    work = Work(tokens * (_ROW_BYTES + _TABLE_BYTES + 16 + _ENTRY_BYTES))
-    return Workload(StoreCase(requests=((tokens, tokens),), head_size=128), work, None, must_reach)
+def k_store(tokens, cache="mxfp4", **must_reach):
+    case = StoreCase(requests=((tokens, tokens),), head_size=128, cache=cache)
+    work = Work(tokens * (_ROW_BYTES + _TABLE_BYTES + 16 + _entry_bytes(cache)))
+    return Workload(case, work, None, must_reach)
 
 
-def q_quantize(tokens, **must_reach):
-    case = QueryCase(requests=((tokens, tokens),), head_size=128)
-    work = Work(tokens * (MODEL_HEADS * (_ROW_BYTES + _ENTRY_BYTES + 8) + _TABLE_BYTES))
+def q_quantize(tokens, cache="mxfp4", turns="last-pairs", **must_reach):
+    case = QueryCase(requests=((tokens, tokens),), head_size=128, cache=cache, turns=turns)
+    written = 128 if cache == "fp8" else _entry_bytes(cache)
+    work = Work(tokens * (MODEL_HEADS * (_ROW_BYTES + written + 8) + _TABLE_BYTES))
     return Workload(case, work, TimedQueries, must_reach)
 
 
 def quantize(rows):
-    return Workload(QuantizeCase(shape=(rows, 128)), Work(rows * (_ROW_BYTES + _ENTRY_BYTES)))
+    work = Work(rows * (_ROW_BYTES + _entry_bytes("mxfp4")))
+    return Workload(QuantizeCase(shape=(rows, 128)), work)

@@ -4,13 +4,12 @@ import torch
 
 from infercts import (
     IndexerQueries,
-    PageLayout,
     Planning,
     Selection,
 )
 from infercts.harness.cases.checks import Mismatch
 from infercts.harness.cases.steps import Step
-from reference import indexer
+from reference import indexer, indexer_fp8
 from reference.mxfp4 import dequantize
 from suite.common.drawing import Draws
 from suite.common.operation import Scenario, one_step
@@ -18,18 +17,21 @@ from suite.indexer.checks import (
     assert_selection,
     stale_indices,
 )
-from suite.indexer.pool import Pool, pack_pages, unwritten_entries
+from suite.indexer.pool import Pool, as_values, layout_of, pack_pages, unwritten_entries
 from suite.indexer.step import Batches
 
 WRITERS = "indexer_k_store", "indexer_q_quantize"
 ROTARY, EPS, LEAST_RECALL = 64, 1e-6, 0.99
+# Writers of fp8 may round to bf16 on the way or not, which moves some codes by a step. So an entry
+# counts as recalled within this fraction of its row's largest magnitude.
+_FP8_SLACK = 2.0**-5
 
 
 class Model:
     """Ordinary numbers, with a true rotation. Writers may round a few of them either way."""
 
     def __init__(self, case, seed, context):
-        self.case, self.seed = case, seed
+        self.case, self.seed, self.fp8 = case, seed, case.fp8_on(context.target)
         draws, (_, ratio) = Draws(seed), case.layers[0]
         self.positions = torch.cat([torch.arange(end - new, end) for new, end in case.requests])
         self.k = [draws.normal(end, case.head_size).bfloat16() for _, end in case.requests]
@@ -42,30 +44,32 @@ class Model:
         self.table = torch.cat([angles.cos(), angles.sin()], 1).float()
 
         table, rows = self.table.double(), [new for new, _ in case.requests]
-        q = self._as_stored((self.q.double(),) * 2, table[self.positions, None])
+        q = self._as_stored(self.q, table[self.positions, None])
         width, parts = max(map(len, self.k)) // ratio, []
         for k, queries, weights in zip(
             self.k, q.split(rows), self.weights.split(rows), strict=True
         ):
-            last = k[ratio - 1 :: ratio].double()
-            normal = indexer.normalized(last, self.norm.double(), EPS)
-            keys = self._as_stored(normal, table[::ratio][: len(last)])
+            last = k[ratio - 1 :: ratio]
+            keys = self._as_stored(last, table[::ratio][: len(last)], self.norm.double())
             logits = indexer.logits(queries, weights.double() * self.weight_scale, keys)
             parts.append(torch.nn.functional.pad(logits, (0, width - len(keys))))
         self.scores = indexer.visible(torch.cat(parts), (self.positions + 1) // ratio)
 
-    @staticmethod
-    def _as_stored(x, cos_sin):
-        return dequantize(*indexer.quantized(indexer.rotated(x, cos_sin))[:2])
+    def _as_stored(self, x, cos_sin, norm=None):
+        ready = indexer.prepared(x.double(), cos_sin, norm=norm, eps=EPS)
+        if not self.fp8:
+            return dequantize(*indexer.quantized(ready)[:2])
+        scale = indexer_fp8.scale_range(ready, self.fp8)[1]
+        return indexer_fp8.decode(indexer_fp8.encode(ready[0] / scale, self.fp8), self.fp8) * scale
 
 
 class PipelineStep(Step):
     def __init__(self, stage, model, context):
         self._stage, self._model, self._context = stage, model, context
         case = self._case = model.case
-        ratio, self._layout = case.layers[0][1], PageLayout(case.layout, case.heads)
+        ratio, self._layout = case.layers[0][1], layout_of(case, context.target)
         batching, entries = Batches(stage, case, Draws(model.seed)), case.block // ratio
-        empty = unwritten_entries(stage, model.seed, batching.pages, entries, case.head_size)
+        empty = unwritten_entries(stage, model.seed, batching.pages, entries, case)
         pages = pack_pages(context.backend, stage.device, *empty, self._layout)
         pool = Pool(stage, [pages], far=True, writable=True, beside=pages[0].numel())
         batches, self.other_contents = batching.place([ratio], pool.first_page)
@@ -93,10 +97,16 @@ class PipelineStep(Step):
             "norm_weight": model.norm,
         }
         self._given = {name: stage.input(name, values) for name, values in inputs.items()}
-        shape = batching.rows, case.heads
+        shape, values, scales = (
+            (batching.rows, case.heads),
+            as_values(empty[0], model.fp8),
+            empty[1],
+        )
         self._queries = IndexerQueries(
-            values=stage.output("values", (*shape, case.head_size // 2), torch.uint8),
-            scales=stage.output("scales", (*shape, case.head_size // 32), torch.uint8),
+            values=stage.output("values", (*shape, values.shape[2]), values.dtype),
+            scales=None
+            if model.fp8
+            else stage.output("scales", (*shape, scales.shape[2]), torch.uint8),
             weights=stage.output("scaled weights", shape, torch.float32),
         )
         self._out = stale_indices(stage, "out", batching.rows, case.k)
@@ -128,6 +138,8 @@ class PipelineStep(Step):
             "out", picked, torch.zeros_like(scores), scores > -torch.inf, "row {}".format
         )
         least = scores.topk(self._case.k).values[:, -1:]
+        if self._model.fp8:
+            least -= _FP8_SLACK * scores.nan_to_num(neginf=0).abs().amax(1, keepdim=True)
         recall = float((scores.gather(1, picked.long()) >= least).double().mean())
         if recall < LEAST_RECALL:
             raise Mismatch(f"the mean recall is {recall:.4f}, below {LEAST_RECALL}")

@@ -1,11 +1,15 @@
-"""Pages of MXFP4 keys in device memory, as an engine keeps them among other layers' pages."""
+"""Pages of keys in device memory, as an engine keeps them among other layers' pages."""
+
+from typing import Literal
 
 import pytest
 import torch
 
 from infercts import PageLayout
 from infercts.protocol import Condition
+from reference.indexer_fp8 import preshuffled_values, scale_bytes
 from reference.mxfp4 import natural_pages, preshuffled_pages
+from suite.common.case import ServingCase
 from suite.common.drawing import Draws
 from suite.common.paging import pool_layout
 
@@ -16,6 +20,36 @@ BLOCKS = (64, 128, 256)  # tokens, for which a cache holds one page
 each_layout = pytest.mark.parametrize(
     "layout", ["natural", pytest.param("preshuffled", marks=pytest.mark.cdna4)]
 )
+
+
+class CacheCase(ServingCase, frozen=True, kw_only=True):
+    """A case whose keys and queries are in one of the cache's two formats."""
+
+    cache: Literal["mxfp4", "fp8"] | None = None  # None for MXFP4, unless the scope leaves it out
+
+    def cache_in(self, scope):
+        return self.cache or ("fp8" if "mxfp4-cache" in scope.without else "mxfp4")
+
+    def fp8_on(self, target):
+        """The name of its fp8 type there, or None for MXFP4."""
+        return target.fp8 if self.cache == "fp8" else None
+
+    def unavailable_on(self, target):
+        return "the target has no fp8 type" if self.cache == "fp8" and not target.fp8 else None
+
+
+def draw_cache(choose, scope):
+    """Draw it last, so that a backend that does not opt in gets the same other choices."""
+    return choose([None, None, "fp8"]) if "fp8-cache" in scope.opt_in else None
+
+
+def layout_of(case, target):
+    return PageLayout(case.layout, case.heads, case.fp8_on(target))
+
+
+def as_values(codes, fp8):
+    """Queries' bytes, in the type that a backend is given."""
+    return codes.view(getattr(torch, f"float8_{fp8}")) if fp8 else codes
 
 
 def usual_layout(context, *other_scopes):
@@ -31,17 +65,23 @@ def usual_layout(context, *other_scopes):
 def pack_pages(backend, device, values, scales, layout: PageLayout):
     if layout.kind == "own":
         return backend.pack_indexer_cache(values.to(device), scales.to(device), layout).cpu()
+    if layout.kind == "preshuffled" and layout.fp8:
+        return natural_pages(preshuffled_values(values), scales)
     if layout.kind == "preshuffled":
         return preshuffled_pages(values, scales, layout.heads)
     return natural_pages(values, scales)
 
 
-def unwritten_entries(stage, seed, pages, entries, head_size):
+def unwritten_entries(stage, seed, pages, entries, case):
     """Values and scales. Without poison they are large keys, which a stray read would select."""
-    shapes = (pages, entries, head_size // 2), (pages, entries, head_size // 32)
+    size, is_fp8 = case.head_size, case.cache == "fp8"
+    shapes = [(pages, entries, n) for n in ((size, 4) if is_fp8 else (size // 2, size // 32))]
     if Condition.POISON in stage:
         return [stage.blank(shape, torch.uint8) for shape in shapes]
     draws = Draws(seed)
+    if is_fp8:
+        finite = draws.bytes(0, 256, *shapes[0]) & 0xF7 | 0x41
+        return finite, scale_bytes(draws.uniform(64, 256, pages, entries, 1))
     return draws.bytes(0, 256, *shapes[0]), draws.bytes(133, 136, *shapes[1])
 
 

@@ -5,16 +5,15 @@ import torch
 from infercts import (
     IndexerQueries,
 )
-from infercts.harness.cases.checks import assert_within
+from infercts.harness.cases.checks import Mismatch, assert_within
 from infercts.harness.cases.steps import Step
+from reference.indexer_fp8 import scale_values
 from reference.rounding import FP32_STEP
 from suite.common.batching import (
     locate_row,
 )
-from suite.indexer.checks import (
-    assert_bytes,
-    bits_that_count,
-)
+from suite.indexer.checks import assert_bytes, assert_codes
+from suite.indexer.pool import as_values
 
 
 class QueryStep(Step):
@@ -28,30 +27,43 @@ class QueryStep(Step):
             queries.place_table(stage),
             stage.input("weights", queries.weights),
         )
+        # Complements, so that a byte left unwritten cannot be right by chance.
+        stale = as_values(~queries.values, queries.fp8)
         self.out = IndexerQueries(
-            # Complements, so that a byte left unwritten cannot be right by chance.
-            values=stage.input("values", ~queries.values, case.far == "output", writable=True),
-            scales=stage.input("scales", ~queries.scales, writable=True),
+            values=stage.input("values", stale, case.far == "output", writable=True),
+            scales=None if queries.fp8 else stage.input("scales", ~queries.scales, writable=True),
             weights=stage.output("scaled weights", queries.weights.shape, torch.float32),
         )
 
     def launch(self, _):
-        return self._backend.indexer_q_quantize(*self._inputs, self._weight_scale, self.out)
+        arguments = *self._inputs, self._weight_scale, self.out
+        return self._backend.indexer_q_quantize(*arguments, **self._queries.case.form)
 
     def check(self, returned):
         """An operation that must allocate its outputs returns them."""
-        queries = self._queries
         if isinstance(returned, IndexerQueries):
-            got = [x.cpu() for x in (returned.values, returned.scales, returned.weights)]
+            parts = returned.values, returned.scales, returned.weights
+            got = (x if x is None else x.cpu() for x in parts)
         else:
-            got = [self._stage.read(name) for name in ("values", "scales", "scaled weights")]
-        value_bits, scale_bits = bits_that_count(queries.values, queries.scales)
+            names = "values", "scales", "scaled weights"
+            got = (self._stage.read(x) if x in self._stage.buffers else None for x in names)
+        return check_queries(self._queries, IndexerQueries(*got), self._weight_scale)
 
-        def locate(index):
-            return f"{locate_row(queries.case.requests, index[0])}, head {index[1]}"
 
-        assert_bytes("scales", got[1], queries.scales, scale_bits, locate)
-        assert_bytes("values", got[0], queries.values, value_bits, locate)
-        want = queries.weights.double() * self._weight_scale
-        # The scale may come as two factors, each rounded to fp32.
-        return assert_within("weights", got[2], want, 2 * FP32_STEP * want.abs(), locate)
+def check_queries(right, got, weight_scale):
+    def locate(index):
+        return f"{locate_row(right.case.requests, index[0])}, head {index[1]}"
+
+    want = right.weights.double() * weight_scale
+    if right.fp8:
+        is_fp8 = got.values.dtype == as_values(right.values, right.fp8).dtype
+        if not is_fp8 or got.scales is not None:
+            raise Mismatch(f"values must be {right.fp8}, and scales None")
+        codes = got.values.view(torch.uint8)
+        assert_codes("values", codes, right.values, right.leeway[0], right.fp8, locate)
+        want = want * scale_values(right.scales)[..., 0]
+    else:
+        assert_bytes("scales", got.scales, right.scales, right.leeway[1], locate)
+        assert_bytes("values", got.values, right.values, right.leeway[0], locate)
+    # The scale may come as two factors, each rounded to fp32.
+    return assert_within("weights", got.weights, want, 2 * FP32_STEP * want.abs(), locate)

@@ -6,7 +6,6 @@ from msgspec import structs
 from infercts import (
     IndexerBatch,
     IndexerQueries,
-    PageLayout,
     Planning,
     Selection,
 )
@@ -28,7 +27,7 @@ from suite.indexer.checks import (
     assert_selection,
     stale_indices,
 )
-from suite.indexer.pool import Pool, pack_pages, unwritten_entries
+from suite.indexer.pool import Pool, as_values, layout_of, pack_pages, unwritten_entries
 
 _ROWS_PAST_THE_STEP = 2
 
@@ -101,7 +100,7 @@ class IndexerStep(Step):
         self._stage, self._problem, self._context = stage, problem, context
         self._backend = context.backend
         case = self._case = problem.case
-        self._layout = PageLayout(case.layout, case.heads)
+        self._layout = layout_of(case, context.target)
         batching = self._batching = Batches(stage, case, Draws(problem.seed + case.seed))
         caches = [self._pages(*contents) for contents in problem.caches]
         pool = Pool(stage, caches, far=case.far == "cache", first_page=case.first_page)
@@ -118,9 +117,7 @@ class IndexerStep(Step):
     def _pages(self, ratio, keys):
         stage, case, batching = self._stage, self._case, self._batching
         entries = case.block // ratio
-        parts = unwritten_entries(
-            stage, self._problem.seed, batching.pages, entries, case.head_size
-        )
+        parts = unwritten_entries(stage, self._problem.seed, batching.pages, entries, case)
         for whole, per_request in zip(parts, zip(*keys, strict=True), strict=True):
             batching.fill(whole, per_request, entries)
         return pack_pages(self._backend, stage.device, *parts, self._layout)
@@ -130,15 +127,16 @@ class IndexerStep(Step):
         return torch.cat([rows, self._stage.blank(padding, rows.dtype)])
 
     def _place_queries(self, number, layer):
-        placed = {}
-        for name, parts in zip(
-            ("values", "scales", "weights"), zip(*layer.queries, strict=True), strict=True
-        ):
-            far = self._case.far == "queries" and name == "values" and number == 0
-            placed[name] = self._stage.input(
-                f"{name} {number}", self._padded(torch.cat(parts)), far
-            )
-        return IndexerQueries(**placed)
+        def place(name, parts, fp8=None, far=False):
+            rows = self._padded(as_values(torch.cat(parts), fp8))
+            return self._stage.input(f"{name} {number}", rows, far)
+
+        values, scales, weights = zip(*layer.queries, strict=True)
+        return IndexerQueries(
+            values=place("values", values, layer.fp8, self._case.far == "queries" and number == 0),
+            scales=None if layer.fp8 else place("scales", scales),
+            weights=place("weights", weights),
+        )
 
     def _place_out(self, number, layer):
         name, rows = f"{layer.role} {number}", self._batching.rows

@@ -14,11 +14,13 @@ from infercts.kernels.indexer.topk import topk
 from infercts.kernels.indexer.validate import check_selection, check_step
 from infercts.kernels.sconv.launch import sconv, sconv_seq_metadata
 from infercts.protocol import (
+    OPERATIONS,
     AttentionBatch,
     IndexerBatch,
     IndexerQueries,
     PageLayout,
     Planning,
+    Scope,
     Scoring,
     Selection,
 )
@@ -34,8 +36,13 @@ __all__ = [
     "plan_indexer",
     "sconv",
     "sconv_seq_metadata",
+    "supports",
     "topk",
 ]
+
+supports = {
+    name: Scope(opt_in=contract.opt_in) for name, contract in OPERATIONS.items() if contract.opt_in
+}
 
 
 def plan_attention(

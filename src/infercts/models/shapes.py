@@ -50,6 +50,8 @@ class Indexer(Struct, frozen=True, kw_only=True):
     ratios: tuple[int, ...]
     candidates: tuple[int, int] | None = None  # blocks in the pool, entries in a block
     cache: Literal["mxfp4", "fp8"] = "mxfp4"
+    # DeepSeek V3.2 has "first-halves" and GLM-5 "first-pairs". Both come with fp8 and LayerNorm.
+    rotary: Literal["last-pairs", "first-pairs", "first-halves"] = "last-pairs"
 
     @property
     def most_tokens(self) -> int:

@@ -13,18 +13,25 @@ if TYPE_CHECKING:
 # Which columns of a head the writers rotate, and whether they pair neighbours or the two halves.
 Rotary = Literal["last-pairs", "first-pairs", "first-halves"]
 
-_PAGE_FEATURES = ("natural", "preshuffled", "compression", "other-head-counts")
+_HEAD_FEATURES = ("mxfp4-cache", "other-head-counts")
+_PAGE_FEATURES = ("natural", "preshuffled", "compression", *_HEAD_FEATURES)
 _STEP_FEATURES = (*_PAGE_FEATURES, "multi-query", "prefill")
+_FP8 = ("fp8-cache",)
+_FP8_WRITERS = (*_FP8, "first-pairs", "first-halves")
 FAMILY = Family(
-    description="the MXFP4 sparse indexer",
+    description="the sparse indexer",
     operations={
         "mxfp4_quantize": Contract(),
         "topk": Contract(features=("any-k", "negative-lengths"), sizes=("k",)),
-        "indexer_k_store": Contract(features=_PAGE_FEATURES, sizes=("heads",)),
-        "indexer_q_quantize": Contract(features=("other-head-counts",), sizes=("heads",)),
-        "indexer_logits": Contract(features=(*_STEP_FEATURES, "wide-scales"), sizes=("heads",)),
+        "indexer_k_store": Contract(features=_PAGE_FEATURES, opt_in=_FP8_WRITERS, sizes=("heads",)),
+        "indexer_q_quantize": Contract(
+            features=_HEAD_FEATURES, opt_in=_FP8_WRITERS, sizes=("heads",)
+        ),
+        "indexer_logits": Contract(
+            features=(*_STEP_FEATURES, "wide-scales"), opt_in=_FP8, sizes=("heads",)
+        ),
         "indexer_layer": Contract(
-            features=(*_STEP_FEATURES, "candidates", "any-k"), sizes=("heads", "k")
+            features=(*_STEP_FEATURES, "candidates", "any-k"), opt_in=_FP8, sizes=("heads", "k")
         ),
     },
     hooks=("plan_indexer", "pack_indexer_cache"),

@@ -7,7 +7,8 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from infercts.backends.plain.mxfp4 import decode, offsets
+from infercts.backends.plain import indexer_fp8, mxfp4
+from infercts.backends.plain.indexer_writers import offsets
 from infercts.protocol import IndexerBatch, IndexerQueries, PageLayout, Selection
 
 _ROWS = 64  # at a time, since products are as many times the logits as there are heads
@@ -39,10 +40,19 @@ def _each_logits(
             continue
         entry = torch.arange(lengths[request] // batch.ratio, device=cache.device)
         pages = batch.block_table[request, entry // entries].long()[:, None]
-        k = decode(*(cache.flatten(1)[pages, at] for at in offsets(cache, layout, entry % entries)))
+        values, scales = (
+            cache.flatten(1)[pages, x] for x in offsets(cache, layout, entry % entries)
+        )
+        k = (
+            indexer_fp8.decode(values, scales, layout)
+            if layout.fp8
+            else mxfp4.decode(values, scales)
+        )
         for start in range(first, last, _ROWS):
             rows = slice(start, min(start + _ROWS, last))
-            products = decode(queries.values[rows], queries.scales[rows]) @ k.T
+            q = queries.values[rows]
+            q = q.float() if queries.scales is None else mxfp4.decode(q, queries.scales[rows])
+            products = q @ k.T
             yield rows, products.relu_().mul_(queries.weights[rows, :, None]).sum(1)
 
 

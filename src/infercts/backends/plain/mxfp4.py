@@ -2,12 +2,11 @@
 
 import torch
 from torch import Tensor
-from torch.nn.functional import rms_norm
 
-from infercts.protocol import IndexerQueries, PageLayout
+from infercts.protocol import PageLayout
 
 
-def _encode(x: Tensor) -> tuple[Tensor, Tensor]:
+def encode(x: Tensor) -> tuple[Tensor, Tensor]:
     groups = torch.unflatten(x.float(), -1, (x.shape[-1] // 32, 32))
     largest = groups.abs().amax(-1, keepdim=True).clamp(min=6 * 2.0**-126)
     fraction, exponent = torch.frexp(largest)
@@ -44,45 +43,5 @@ def offsets(cache: Tensor, layout: PageLayout, entry: Tensor) -> tuple[Tensor, T
     return values, entries * 16 * groups + scales
 
 
-def _rotate(x: Tensor, cos_sin: Tensor) -> Tensor:
-    plain, turning = torch.split(
-        x.float(), [x.shape[-1] - cos_sin.shape[-1], cos_sin.shape[-1]], -1
-    )
-    pairs = torch.complex(turning[..., ::2], turning[..., 1::2])
-    turned = torch.view_as_real(pairs * torch.complex(*cos_sin.float().chunk(2, -1)))
-    return torch.cat([plain, turned.flatten(-2)], -1).bfloat16()
-
-
 def mxfp4_quantize(x: Tensor, values: Tensor, scales: Tensor) -> None:
-    values[...], scales[...] = _encode(x)
-
-
-def indexer_q_quantize(
-    q: Tensor,
-    positions: Tensor,
-    cos_sin: Tensor,
-    weights: Tensor,
-    weight_scale: float,
-    out: IndexerQueries,
-) -> None:
-    mxfp4_quantize(_rotate(q, cos_sin[positions, None]), out.values, out.scales)
-    out.weights.copy_(weights.float() * weight_scale)
-
-
-def indexer_k_store(
-    k: Tensor,
-    positions: Tensor,
-    cos_sin: Tensor,
-    norm_weight: Tensor,
-    eps: float,
-    cache: Tensor,
-    layout: PageLayout,
-    slot_mapping: Tensor,
-    ratio: int,
-) -> None:
-    stored = (slot_mapping >= 0) & (positions % ratio == ratio - 1)
-    normal = rms_norm(k[stored].float(), k.shape[1:], norm_weight.float(), eps).bfloat16()
-    parts = _encode(_rotate(normal, cos_sin[positions[stored] // ratio * ratio]))
-    slots, entries = slot_mapping[stored], cache.shape[1]
-    for at, part in zip(offsets(cache, layout, slots % entries), parts, strict=True):
-        cache.flatten(1)[slots[:, None] // entries, at] = part
+    values[...], scales[...] = encode(x)

@@ -14,7 +14,7 @@ from infercts.kernels.indexer.logits_kernel import score
 from infercts.kernels.indexer.plan import GatherLists, Launch, Plan, wide_heads
 from infercts.kernels.indexer.schedule import KEYS
 from infercts.kernels.indexer.topk import launch_topk
-from infercts.kernels.indexer.validate import INT32, Pages, check_selection, check_step
+from infercts.kernels.indexer.validate import INT32, Pages, check_selection, check_step, strides_of
 from infercts.protocol import IndexerBatch, IndexerQueries, PageLayout, Selection
 from infercts.targets import Target
 
@@ -61,16 +61,18 @@ class _Step:
         self, launch: Launch, out: Tensor, role: str = "dense", blocks: Tensor | None = None
     ) -> None:
         queries, rows, lists, target = self.queries, launch.rows, launch.lists, self.plan.target
-        values, scales, weights = queries.values[rows], queries.scales[rows], queries.weights[rows]
+        values, weights = queries.values[rows], queries.weights[rows]
+        scales = None if queries.scales is None else queries.scales[rows]
         table = lists.slots if lists else self.batch.block_table
         ends = lists.columns if lists else self.batch.ends[rows]
         heads = weights.shape[1]
         padded_heads = _padded_heads(target, heads, self.pages.head_size)
         score[(len(launch.schedule),)](
-            values, *values.stride(), scales, *scales.stride(), weights, *weights.stride(),
-            self.cache, self.cache.stride(0), table, *table.stride(), ends, *ends.stride(),
+            values, *values.stride(), scales, *strides_of(scales), weights, *weights.stride(),
+            self.cache.view(self.pages.dtype), self.cache.stride(0),
+            table, *table.stride(), ends, *ends.stride(),
             launch.schedule, out, *out.stride(), blocks, 0 if blocks is None else blocks.stride(0),
-            HEADS=heads, SIZE=self.pages.head_size, ENTRIES=self.pages.entries,
+            heads, SIZE=self.pages.head_size, ENTRIES=self.pages.entries,
             TILE=self.pages.tile, SCALED=target.fp4_dot == "scaled", ROLE=role,
             BLOCK=self.plan.pool[1] if self.plan.pool and role != "dense" else 1,
             ROWS=launch.unit_rows, WIDE_HEADS=padded_heads, KEYS=KEYS,
@@ -83,8 +85,8 @@ class _Step:
         together = max(1, _PROGRAM_CANDIDATES // pool)
         list_candidates[(ceil_div(count, together),)](
             chosen, *chosen.stride(), ends, *ends.stride(), lists.requests, table, *table.stride(),
-            lists.starts, lists.slots, lists.columns, count,
-            POOL=pool, BLOCK=block, ENTRIES=self.pages.entries, ROWS=together,
+            lists.starts, lists.slots, lists.columns, count, block, self.pages.entries,
+            POOL=pool, ROWS=together,
             num_warps=4 if pool <= _PROGRAM_CANDIDATES else 8,
         )  # fmt: skip
 
@@ -92,8 +94,8 @@ class _Step:
         (count, pool), ends = chosen.shape, self.batch.ends[rows]
         together = max(1, _PROGRAM_CANDIDATES // pool)
         mark_candidates[(ceil_div(count, together),)](
-            chosen, *chosen.stride(), ends, *ends.stride(), marks, marks.stride(0), count,
-            POOL=pool, BLOCK=block, ROWS=together, SWEEP=max(1, _SWEEP // together), CDNA=is_cdna(),
+            chosen, *chosen.stride(), ends, *ends.stride(), marks, marks.stride(0), count, block,
+            POOL=pool, ROWS=together, SWEEP=max(1, _SWEEP // together), CDNA=is_cdna(),
         )  # fmt: skip
 
 

@@ -107,6 +107,14 @@ def _products(
 
 
 @triton.jit
+def _fp8_products(q, page, entry, ENTRIES: tl.constexpr, SIZE: tl.constexpr, TILE: tl.constexpr):
+    """[keys, heads], and each key's scale, which is positive and so can wait for the sum."""
+    scales = tl.load((page + ENTRIES * SIZE).to(tl.pointer_type(tl.float32)) + entry)
+    places = value_offset(entry[:, None], tl.arange(0, SIZE)[None, :], 2 * SIZE, TILE)
+    return tl.dot(tl.load(page[:, None] + places), q.T), scales
+
+
+@triton.jit
 def _sum_heads(weighted, ROWS: tl.constexpr):
     """[keys, ROWS]. On Hopper, each is summed in one order for any ROWS."""
     by_row = weighted.reshape(weighted.shape[0], weighted.shape[1] // ROWS // 8, 4, ROWS, 2)
@@ -121,13 +129,20 @@ def _flat(tile):
     return tile.reshape(tile.shape[0] * tile.shape[1])
 
 
-@triton.jit(do_not_specialize=["scales_token", "out_row", "table_row", "blocks_row"])
+# No wide load depends on these, and their alignment varies with the rows of a launch.
+_UNSPECIALISED = (
+    *("scales", "scales_token", "scales_head", "weights", "weights_token", "heads", "schedule"),
+    *("table", "table_row", "ends", "ends_token", "out", "out_row", "blocks", "blocks_row"),
+)
+
+
+@triton.jit(do_not_specialize=_UNSPECIALISED)
 def score(
     values, values_token, values_head, values_column,
     scales, scales_token, scales_head, scales_column,
     weights, weights_token, weights_head, cache, cache_page, table, table_row, table_column,
-    ends, ends_token, schedule, out, out_row, out_column, blocks, blocks_row,
-    HEADS: tl.constexpr, SIZE: tl.constexpr, ENTRIES: tl.constexpr, TILE: tl.constexpr,
+    ends, ends_token, schedule, out, out_row, out_column, blocks, blocks_row, heads,
+    SIZE: tl.constexpr, ENTRIES: tl.constexpr, TILE: tl.constexpr,
     SCALED: tl.constexpr, ROLE: tl.constexpr, BLOCK: tl.constexpr,
     ROWS: tl.constexpr, WIDE_HEADS: tl.constexpr, KEYS: tl.constexpr, HOPPER: tl.constexpr,
 ):  # fmt: skip
@@ -135,7 +150,8 @@ def score(
 
     ROLE "source" also writes each candidate block's maximum to `blocks`. "masked" reads there
     which blocks count. For "gather", `table` holds each row's slots of its candidate blocks,
-    `ends` its count of columns, and the logits are compact.
+    `ends` its count of columns, and the logits are compact. With fp8, `scales` is None and `cache`
+    has the queries' type.
     """
     task = schedule + tl.program_id(0) * 5
     first_row, rows, request = tl.load(task), tl.load(task + 1), tl.load(task + 2)
@@ -150,13 +166,17 @@ def score(
     # Rows take turns by pairs of columns, as lanes do. With four, a lane sums a row by itself.
     column = tl.arange(0, ROWS * WIDE_HEADS).to(tl.int64)
     token, head = first_row + column // 2 % ROWS, column // (2 * ROWS) * 2 + column % 2
-    live = (token < first_row + rows) & (head < HEADS)
+    live = (token < first_row + rows) & (head < heads)
     weight = tl.load(weights + token * weights_token + head * weights_head, live, other=0)
-    q = _load_queries(
-        values + token * values_token + head * values_head, values_column,
-        scales + token * scales_token + head * scales_head, scales_column, live, SIZE, SCALED,
-        HOPPER,
-    )  # fmt: skip
+    values += token * values_token + head * values_head
+    if scales is None:
+        dimension = tl.arange(0, SIZE)[None, :].to(tl.int64)
+        q = tl.load(values[:, None] + dimension * values_column, live[:, None], other=0.0)
+    else:
+        q = _load_queries(
+            values, values_column, scales + token * scales_token + head * scales_head,
+            scales_column, live, SIZE, SCALED, HOPPER,
+        )  # fmt: skip
 
     for first_key in range(start, stop, KEYS):
         key = first_key + tl.arange(0, KEYS)
@@ -170,8 +190,13 @@ def score(
             page = tl.load(table + key // ENTRIES * table_column, key < stop, other=0)
             entry = key % ENTRIES
         page = cache + page.to(tl.int64) * cache_page
-        products = _products(q, page, entry, ENTRIES, SIZE, TILE, SCALED, HOPPER)
+        if scales is None:
+            products, key_scales = _fp8_products(q, page, entry, ENTRIES, SIZE, TILE)
+        else:
+            products = _products(q, page, entry, ENTRIES, SIZE, TILE, SCALED, HOPPER)
         logits = _sum_heads(tl.maximum(products, 0) * weight[None, :], ROWS)
+        if scales is None:
+            logits *= key_scales[:, None]
 
         visible = key[:, None] < end[None, :]
         if ROLE == "masked":

@@ -3,6 +3,7 @@
 
 The preshuffled order is that in which a wave of 64 lanes loads the operands of CDNA4's FP4
 instruction: TILE entries side by side, and the other 64 / TILE lanes further along the head.
+An fp8 head's values lie like those of an MXFP4 head of twice its size.
 """
 
 import triton

@@ -1,4 +1,6 @@
-"""Launches the three writers of MXFP4."""
+"""Launches the three writers."""
+
+from typing import get_args
 
 import torch
 from torch import Tensor
@@ -8,13 +10,21 @@ from infercts.kernels.arguments import (
     FLOAT_TYPES,
     Operands,
     ceil_div,
+    power_of_two_above,
     require,
     require_count,
     require_runnable,
 )
 from infercts.kernels.indexer.quantize_kernel import quantize, quantize_queries, store_keys
-from infercts.kernels.indexer.validate import BYTES, check_cache, check_queries, require_head_size
+from infercts.kernels.indexer.validate import (
+    BYTES,
+    check_cache,
+    check_queries,
+    require_head_size,
+    strides_of,
+)
 from infercts.protocol import IndexerQueries, PageLayout
+from infercts.protocol.indexer import Rotary
 
 _GROUPS, _QUERY_ROWS, _KEY_TOKENS = 128, 16, 8  # of one program
 
@@ -45,16 +55,30 @@ def _by_group(tensor: Tensor, group: int) -> tuple[int, ...]:
     return *tensor.stride()[:-1], tensor.stride(-1) * group
 
 
-def _check_rope(operands: Operands, positions: Tensor, cos_sin: Tensor, head_size: int) -> int:
-    """Returns the rotary dimensions."""
+def _check_rope(
+    operands: Operands,
+    positions: Tensor,
+    cos_sin: Tensor,
+    head_size: int,
+    rotary: Rotary,
+    fp8: bool,
+) -> dict[str, int]:
+    """Returns the kernels' constants for it."""
     operands.check("positions", positions, "tokens", (torch.int64,))
     operands.check("cos_sin", cos_sin, "positions, rotary", FLOAT_TYPES)
-    rotary = cos_sin.shape[1]
+    width, in_halves = cos_sin.shape[1], rotary == "first-halves"
     require(
-        rotary % 2 == 0 and rotary <= head_size,
-        f"cos_sin must have an even width of at most {head_size}, not {rotary}",
+        width % 2 == 0 and width <= head_size,
+        f"cos_sin must have an even width of at most {head_size}, not {width}",
     )
-    return rotary
+    require(rotary in get_args(Rotary), f"rotary must be one of {get_args(Rotary)}, not {rotary!r}")
+    require(fp8 or rotary == "last-pairs", f"rotary={rotary!r} needs fp8, and this is MXFP4")
+    require(
+        not in_halves or width == power_of_two_above(width),
+        f"to pair halves, the width of cos_sin must be a power of two, not {width}",
+    )
+    first = head_size - width if rotary == "last-pairs" else 0
+    return {"ROTARY": width, "FIRST": first, "APART": width // 2 if in_halves else 1}
 
 
 def indexer_q_quantize(
@@ -64,6 +88,8 @@ def indexer_q_quantize(
     weights: Tensor,
     weight_scale: float,
     out: IndexerQueries,
+    *,
+    rotary: Rotary = "last-pairs",
 ) -> None:
     """Rotate and quantise q [T, H, D], and scale its weights [T, H], into `out`."""
     operands = Operands()
@@ -72,15 +98,15 @@ def indexer_q_quantize(
     tokens, heads, size = q.shape
     out_size = check_queries(operands, out)
     require(out_size == size, f"q has heads of {size} elements, but values holds {out_size}")
-    rotary = _check_rope(operands, positions, cos_sin, size)
+    rope = _check_rope(operands, positions, cos_sin, size, rotary, out.scales is None)
     require_runnable(q)
     if not tokens:
         return
     quantize_queries[(ceil_div(tokens * heads, _QUERY_ROWS),)](
         q, *q.stride(), positions, *positions.stride(), cos_sin, *cos_sin.stride(),
         weights, *weights.stride(), float(weight_scale), out.values, *out.values.stride(),
-        out.scales, *out.scales.stride(), out.weights, *out.weights.stride(), tokens,
-        HEADS=heads, SIZE=size, ROTARY=rotary, ROWS=_QUERY_ROWS,
+        out.scales, *strides_of(out.scales), out.weights, *out.weights.stride(), tokens,
+        HEADS=heads, SIZE=size, **rope, ROWS=_QUERY_ROWS,
         num_warps=2, **hopper.launch_options(),
     )  # fmt: skip
 
@@ -95,24 +121,30 @@ def indexer_k_store(
     layout: PageLayout,
     slot_mapping: Tensor,
     ratio: int,
+    *,
+    rotary: Rotary = "last-pairs",
+    norm_bias: Tensor | None = None,
 ) -> None:
     """Normalise, rotate and quantise the last token of each group of `ratio`, into its slot."""
     operands = Operands()
     operands.check("k", k, "tokens, head size", (torch.bfloat16,))
     operands.check("norm_weight", norm_weight, "head size", FLOAT_TYPES)
+    if norm_bias is not None:
+        operands.check("norm_bias", norm_bias, "head size", FLOAT_TYPES)
     operands.check("slot_mapping", slot_mapping, "tokens", (torch.int64,))
     tokens, size = k.shape
     require_head_size("k", size)
     require_count("ratio", ratio, least=1)
-    rotary = _check_rope(operands, positions, cos_sin, size)
+    rope = _check_rope(operands, positions, cos_sin, size, rotary, bool(layout.fp8))
     pages = check_cache(operands, cache, layout, size)
     require_runnable(k)
     if not tokens:
         return
+    bias = norm_bias, 0 if norm_bias is None else norm_bias.stride(0)
     store_keys[(ceil_div(tokens, _KEY_TOKENS),)](
         k, *k.stride(), positions, *positions.stride(), cos_sin, *cos_sin.stride(),
-        norm_weight, *norm_weight.stride(), float(eps), cache, cache.stride(0),
-        slot_mapping, *slot_mapping.stride(), tokens,
+        norm_weight, *norm_weight.stride(), *bias, float(eps),
+        cache.view(pages.dtype), cache.stride(0), slot_mapping, *slot_mapping.stride(), tokens,
         RATIO=int(ratio), ENTRIES=pages.entries, SIZE=size, TILE=pages.tile,
-        ROTARY=rotary, TOKENS=_KEY_TOKENS, **hopper.launch_options(),
+        **rope, TOKENS=_KEY_TOKENS, **hopper.launch_options(),
     )  # fmt: skip

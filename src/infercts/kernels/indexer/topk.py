@@ -26,6 +26,7 @@ _LISTED_FOR_EACH, _LEAST_LISTED = 4, 32  # for each of the k best; and by each s
 _MOST_LISTED_ROWS = 64  # more rows fill the card by themselves
 _DEALING_REGISTERS = 128  # so that two programs share a unit, and take turns at memory
 _MOST_WIDTH = 2**29
+_FILLED_AT_ONCE, _SLICES_AT_ONCE = 512, 32  # so that one build serves many k, and many widths
 
 
 @dataclass(frozen=True)
@@ -86,23 +87,24 @@ def launch_topk(
     starts: Tensor | None = None,
     block: int = 1,
 ) -> None:
+    """`per_score` and `block` are powers of two."""
     (rows, width), k = logits.shape, out.shape[1]
     if not rows or not k:
         return
     wide_k, cutting = power_of_two_above(k), _cutting(rows, width, k)
     tile, slices = cutting.tile, cutting.slices
-    common = {"PER_SCORE": per_score, "TILE": tile, "SLICES": slices}
     listing = (
         lengths,
         *lengths.stride(),
+        per_score.bit_length() - 1,
         lists.view(torch.int32) if slices else None,
         cutting.list_words,
     )
     if slices:
         shortlist[(rows * slices,)](
             logits, *logits.stride(), *listing,
-            SLICE=_slice_lanes() * _LANE_SCORES, LANES=_slice_lanes(),
-            num_warps=_SLICE_WARPS, **common, **hopper.launch_options(),
+            TILE=tile, SLICES=slices, SLICE=_slice_lanes() * _LANE_SCORES, LANES=_slice_lanes(),
+            num_warps=_SLICE_WARPS, **hopper.launch_options(),
         )  # fmt: skip
 
     together, deals = max(1, _PROGRAM_SCORES // tile), _deals(width, tile, wide_k)
@@ -111,13 +113,17 @@ def launch_topk(
     registers = _DEALING_REGISTERS if deals and not slices else None
     row_stride, column_stride = logits.stride()
     whole_runs = row_stride % run == 0
+    gathering = (
+        (out, 0, -1) if starts is None else (starts, starts.stride(0), block.bit_length() - 1)
+    )
     select[(ceil_div(rows, together),)](
-        logits, row_stride // run if whole_runs else row_stride, column_stride, *listing,
-        out, *out.stride(), starts, 0 if starts is None else starts.stride(0), rows, width, k,
-        BLOCK=block, MASKED=masked, ROWS=together, WIDE_K=wide_k,
+        logits, row_stride // run if whole_runs else row_stride, column_stride, *listing, slices,
+        out, *out.stride(), *gathering, int(masked), rows, width, k,
+        TILE=tile, WIDE_SLICES=max(slices, _SLICES_AT_ONCE), ROWS=together,
+        WIDE_K=wide_k if deals else min(tile, _FILLED_AT_ONCE),
         DEALS=deals, RUN=run, WHOLE_RUNS=whole_runs,
         LOADS=loads, LANES=min(tile, warp_size() * warps), CDNA=is_cdna(),
-        num_warps=warps, **common, **hopper.launch_options(registers),
+        num_warps=warps, **hopper.launch_options(registers),
     )  # fmt: skip
 
 

@@ -39,17 +39,27 @@ def _column_of(place, part, SLICES: tl.constexpr):
     return (place // _SLICE_RUN * SLICES + part) * _SLICE_RUN + place % _SLICE_RUN
 
 
-@triton.jit(do_not_specialize=["logits_row", "lists_row"])
+@triton.jit
+def _in_scores(length, score_bits):
+    return (length + (1 << score_bits) - 1) >> score_bits
+
+
+# A build takes seconds, so only what the search itself depends on is specialised.
+_LISTING = "lengths", "lengths_row", "score_bits", "lists_row"
+_SELECTING = "slices", "out", "out_row", "starts", "starts_row", "block_bits", "masked"
+
+
+@triton.jit(do_not_specialize=["logits", "logits_row", *_LISTING])
 def shortlist(
-    logits, logits_row, logits_column, lengths, lengths_row, lists, lists_row,
-    PER_SCORE: tl.constexpr, TILE: tl.constexpr, SLICES: tl.constexpr, SLICE: tl.constexpr,
-    LANES: tl.constexpr, HOPPER: tl.constexpr,
+    logits, logits_row, logits_column, lengths, lengths_row, score_bits, lists, lists_row,
+    TILE: tl.constexpr, SLICES: tl.constexpr, SLICE: tl.constexpr, LANES: tl.constexpr,
+    HOPPER: tl.constexpr,
 ):  # fmt: skip
     """A row of `lists` gets TILE columns or -1, and then each slice's bound on its other scores."""
     follow_previous_kernel(HOPPER)
     LISTED: tl.constexpr = TILE // SLICES
     row, part = (tl.program_id(0) // SLICES).to(tl.int64), tl.program_id(0) % SLICES
-    length = tl.cdiv(tl.load(lengths + row * lengths_row), PER_SCORE)
+    length = _in_scores(tl.load(lengths + row * lengths_row), score_bits)
     if length <= TILE:
         return
     # As a sum, so that a lane's addresses differ by constants.
@@ -110,23 +120,23 @@ def _deal(
     return (tl.minimum(run, runs) * RUN + child % RUN).reshape(1, TILE), least
 
 
-@triton.jit(do_not_specialize=["row_runs", "lists_row", "out_row", "rows", "width", "k"])
+@triton.jit(do_not_specialize=["row_runs", *_LISTING, *_SELECTING, "rows", "width", "k"])
 def select(
-    logits, row_runs, logits_column, lengths, lengths_row, lists, lists_row,
-    out, out_row, out_column, starts, starts_row, rows, width, k,
-    PER_SCORE: tl.constexpr, TILE: tl.constexpr, SLICES: tl.constexpr, BLOCK: tl.constexpr,
-    MASKED: tl.constexpr, ROWS: tl.constexpr, WIDE_K: tl.constexpr, DEALS: tl.constexpr,
-    RUN: tl.constexpr, WHOLE_RUNS: tl.constexpr, LOADS: tl.constexpr, LANES: tl.constexpr,
-    HOPPER: tl.constexpr, CDNA: tl.constexpr,
+    logits, row_runs, logits_column, lengths, lengths_row, score_bits, lists, lists_row, slices,
+    out, out_row, out_column, starts, starts_row, block_bits, masked, rows, width, k,
+    TILE: tl.constexpr, WIDE_SLICES: tl.constexpr, ROWS: tl.constexpr, WIDE_K: tl.constexpr,
+    DEALS: tl.constexpr, RUN: tl.constexpr, WHOLE_RUNS: tl.constexpr, LOADS: tl.constexpr,
+    LANES: tl.constexpr, HOPPER: tl.constexpr, CDNA: tl.constexpr,
 ):  # fmt: skip
-    """A score covers PER_SCORE of a row's length. With MASKED, -inf is never selected.
+    """A score covers 2^score_bits of a row's length. If `masked`, -inf is never selected.
 
-    With `starts`, column j stands for starts[j / BLOCK] + j mod BLOCK. With WHOLE_RUNS,
-    `row_runs` counts the rows' stride in runs, and else in scores.
+    Unless `block_bits` is negative, columns come in blocks of 2^block_bits, and `starts` holds
+    what the first of each stands for. With WHOLE_RUNS, `row_runs` counts the rows' stride in runs,
+    and else in scores. Without DEALS, WIDE_K may be less than k.
     """
     follow_previous_kernel(HOPPER)
     row = (tl.program_id(0) * ROWS + tl.arange(0, ROWS))[:, None].to(tl.int64)
-    length = tl.cdiv(tl.load(lengths + row * lengths_row, row < rows, other=0), PER_SCORE)
+    length = _in_scores(tl.load(lengths + row * lengths_row, row < rows, other=0), score_bits)
     scores, out = logits + row * row_runs * (RUN if WHOLE_RUNS else 1), out + row * out_row
     place = tl.arange(0, TILE)[None, :]
     column, least = tl.broadcast_to(place, (ROWS, TILE)), tl.full([1, 1], -float("inf"), tl.float32)
@@ -140,7 +150,7 @@ def select(
         if lists is not None:
             lists += row * lists_row
             column = tl.where(length > TILE, tl.load(lists + place), -1)  # else it has no lists
-            bounds = tl.load(lists + TILE + tl.arange(0, SLICES)[None, :])
+            bounds = tl.load(lists + TILE + (tl.arange(0, WIDE_SLICES)[None, :] & (slices - 1)))
             least = tl.max(bounds.to(tl.float32, bitcast=True), 1, keep_dims=True)
             best = _gather_scores(scores, logits_column, column, column >= 0)
             is_cut_down = tl.max(count_marks(best >= least, LANES) - tl.minimum(k, length)) >= 0
@@ -154,12 +164,14 @@ def select(
             best = _gather_scores(scores, logits_column, column, column < length)
         best = tl.where(best >= least, best, float("nan"))
 
-    if MASKED:
+    if masked:
         best = tl.where(best > -float("inf"), best, float("nan"))
-    chosen, rank, count, _ = rank_best(best, k, k, 0 if MASKED else length, LANES)
-    if starts is not None:
-        first = tl.load(starts + row * starts_row + column // BLOCK, chosen, other=0)
-        column = first + column % BLOCK
-    tl.store(out + rank * out_column, column, chosen)
-    spare = tl.arange(0, WIDE_K)[None, :]
-    tl.store(out + spare * out_column, -1, (row < rows) & (spare >= count) & (spare < k))
+    chosen, rank, count, _ = rank_best(best, k, k, length * (1 - masked), LANES)
+    if block_bits >= 0:
+        start = tl.load(starts + row * starts_row + (column >> block_bits), chosen, other=0)
+        tl.store(out + rank * out_column, start + (column & ((1 << block_bits) - 1)), chosen)
+    else:
+        tl.store(out + rank * out_column, column, chosen)
+    for first in range(0, k, WIDE_K):
+        spare = first + tl.arange(0, WIDE_K)[None, :]
+        tl.store(out + spare * out_column, -1, (row < rows) & (spare >= count) & (spare < k))

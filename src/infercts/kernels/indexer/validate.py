@@ -19,6 +19,7 @@ MOST_HEADS = 128
 MOST_K = 8192
 _MOST_BLOCK, _MOST_POOL = 32, 8192
 BYTES, INT32 = (torch.uint8,), (torch.int32,)
+_KEY_TYPES = {None: torch.uint8, "e4m3fn": torch.float8_e4m3fn, "e4m3fnuz": torch.float8_e4m3fnuz}
 
 
 @dataclass(frozen=True)
@@ -28,6 +29,11 @@ class Pages:
     entries: int
     head_size: int
     tile: int | None
+    dtype: torch.dtype  # of the values: an fp8 type, or uint8 for MXFP4
+
+
+def strides_of(scales: Tensor | None) -> tuple[int, ...]:
+    return (0, 0, 0) if scales is None else scales.stride()
 
 
 def require_head_size(name: str, size: int) -> None:
@@ -37,7 +43,11 @@ def require_head_size(name: str, size: int) -> None:
 def check_cache(operands: Operands, cache: Tensor, layout: PageLayout, head_size: int) -> Pages:
     operands.check("cache", cache, "pages, entries, entry bytes", BYTES)
     _, entries, entry_bytes = cache.shape
-    wanted = head_size // 2 + head_size // 32
+    require(
+        layout.fp8 in _KEY_TYPES,
+        f"the layout's fp8 must be None, 'e4m3fn' or 'e4m3fnuz', not {layout.fp8!r}",
+    )
+    wanted = head_size + 4 if layout.fp8 else head_size // 2 + head_size // 32
     require(
         entry_bytes == wanted,
         f"cache has {entry_bytes} bytes an entry, but a head of {head_size} takes {wanted}",
@@ -63,21 +73,28 @@ def check_cache(operands: Operands, cache: Tensor, layout: PageLayout, head_size
         entries % (tile or 1) == 0,
         f"preshuffled pages need a multiple of {tile} entries, but cache has {entries}",
     )
-    return Pages(entries, head_size, tile)
+    return Pages(entries, head_size, tile, _KEY_TYPES[layout.fp8])
 
 
 def check_queries(operands: Operands, queries: IndexerQueries) -> int:
     """Returns the head size."""
-    operands.check("values", queries.values, "tokens, heads, value bytes", BYTES)
-    operands.check("scales", queries.scales, "tokens, heads, groups", BYTES)
+    operands.check("values", queries.values, "tokens, heads, value bytes", _KEY_TYPES.values())
     operands.check("weights", queries.weights, "tokens, heads", (torch.float32,))
-    (_, heads, value_bytes), groups = queries.values.shape, queries.scales.shape[2]
+    _, heads, value_bytes = queries.values.shape
+    require(1 <= heads <= MOST_HEADS, f"there must be 1 to {MOST_HEADS} heads, not {heads}")
+    if queries.values.dtype != torch.uint8:
+        require(queries.scales is None, "scales must be None with fp8 values")
+        require_head_size("values", value_bytes)
+        return value_bytes
+    require(queries.scales is not None, "uint8 values are MXFP4, which needs scales")
+    assert queries.scales is not None
+    operands.check("scales", queries.scales, "tokens, heads, groups", BYTES)
+    groups = queries.scales.shape[2]
     require_head_size("values", 2 * value_bytes)
     require(
         groups * 16 == value_bytes,
         f"scales has {groups} bytes a head, but values has {value_bytes // 16} groups",
     )
-    require(1 <= heads <= MOST_HEADS, f"there must be 1 to {MOST_HEADS} heads, not {heads}")
     return 2 * value_bytes
 
 
@@ -89,6 +106,10 @@ def check_step(
     batch: IndexerBatch,
 ) -> Pages:
     pages = check_cache(operands, cache, layout, check_queries(operands, queries))
+    require(
+        queries.values.dtype == pages.dtype,
+        f"values has dtype {queries.values.dtype}, but the layout's keys need {pages.dtype}",
+    )
     operands.check("ends", batch.ends, "tokens", INT32)
     operands.check("block_table", batch.block_table, "requests, table width", INDEX_TYPES)
     operands.check("query_start_loc", batch.query_start_loc, "requests + 1", INDEX_TYPES)
