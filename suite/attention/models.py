@@ -14,6 +14,7 @@ def attention_case(model, layer, requests, **fields):
         requests=cut_to(min(model.max_len, layer.most_keys), requests),
         heads=layer.heads,
         head_size=k_size if k_size == v_size else layer.head_size,
+        page_size=model.page_size,
         dtype=model.dtype,
         fp8=model.fp8_cache,
         window=layer.window,

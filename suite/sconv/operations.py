@@ -27,6 +27,7 @@ def _streams(model):
 def _cases_of(model):
     fields = {"dtype": model.dtype, "silu": False, "residual": True}
     for name, sizes in _streams(model):
+        fields["page_size"] = model.page_size and max(model.page_size, sizes["taps"])
         for step, requests in _MODEL_STEPS.items():
             yield (
                 f"{name}-{step}",

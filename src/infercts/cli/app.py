@@ -17,6 +17,7 @@ from infercts.cli.history import history
 from infercts.cli.merge import merge
 from infercts.cli.qualify import qualify
 from infercts.cli.report import report
+from infercts.cli.shapes import shapes
 from infercts.cli.soak import soak
 from infercts.cli.verify import verify
 
@@ -28,6 +29,7 @@ app = typer.Typer(
 )
 app.command()(qualify)
 app.command()(check)
+app.command()(shapes)
 app.command()(merge)
 app.command("compile")(compile_)
 app.command()(bench)

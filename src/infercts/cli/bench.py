@@ -37,13 +37,16 @@ def bench(
     tp: shared.Tp = None,
     kv_dtype: shared.KvDtype = None,
     max_len: shared.MaxLen = None,
+    page_size: shared.PageSize = None,
 ) -> None:
     """Time kernels at serving shapes, beside the floor that this card sets.
 
     Exits 1 if one gives a wrong result, and 10 if a workload could not run here.
     """
     backends = list(dict.fromkeys(backend or [DEFAULT_BACKEND]))
-    options = shared.for_pytest(model=model, tp=tp, kv_dtype=kv_dtype, max_len=max_len)
+    options = shared.for_pytest(
+        model=model, tp=tp, kv_dtype=kv_dtype, max_len=max_len, page_size=page_size
+    )
     results = []
     if visible_cards()[0]:
         for number, name in enumerate(backends, 1):

@@ -26,6 +26,7 @@ _REPEATED = (
     "--tp=",
     "--kv-dtype=",
     "--max-len=",
+    "--page-size=",
     "--regressions=",
     "--allocator-logs=",
     "--baseline=",
@@ -59,6 +60,7 @@ def check(
     tp: shared.Tp = None,
     kv_dtype: shared.KvDtype = None,
     max_len: shared.MaxLen = None,
+    page_size: shared.PageSize = None,
 ) -> None:
     """Run some cases, by default the smoke tier, and claim no verdict.
 
@@ -84,7 +86,9 @@ def check(
         arguments += [word for word in words + pairs if word.startswith(_REPEATED)]
     shared.check_target(target)
     arguments += shared.for_pytest(backend=backend, seed=seed, waivers=waivers, baseline=baseline)
-    arguments += shared.for_pytest(model=model, tp=tp, kv_dtype=kv_dtype, max_len=max_len)
+    arguments += shared.for_pytest(
+        model=model, tp=tp, kv_dtype=kv_dtype, max_len=max_len, page_size=page_size
+    )
     arguments += shared.for_pytest(cases=cases, reproducers=reproducers)
     arguments += passed_on.with_workers() + shared.for_pytest(command="check", target=target)
     arguments += ["--require-device"] * needs_card

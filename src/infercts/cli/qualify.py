@@ -53,6 +53,7 @@ def qualify(
     tp: shared.Tp = None,
     kv_dtype: shared.KvDtype = None,
     max_len: shared.MaxLen = None,
+    page_size: shared.PageSize = None,
 ) -> None:
     """Run a target's must-pass cases, and give a verdict.
 
@@ -72,7 +73,9 @@ def qualify(
         shard=None if shard is None else parse_shard(shard),
     )
     arguments = shared.for_pytest(backend=backend, seed=seed, waivers=waivers, baseline=baseline)
-    arguments += shared.for_pytest(model=model, tp=tp, kv_dtype=kv_dtype, max_len=max_len)
+    arguments += shared.for_pytest(
+        model=model, tp=tp, kv_dtype=kv_dtype, max_len=max_len, page_size=page_size
+    )
     arguments += shared.for_pytest(cases=cases, reproducers=reproducers)
     arguments += passed_on.with_workers()
     if passed_on.last_failed and out.exists():

@@ -51,6 +51,10 @@ KvDtype = Annotated[
 MaxLen = Annotated[
     str | None, typer.Option(metavar="TOKENS", help="Its longest context. Default: its own.")
 ]
+PageSize = Annotated[
+    int | None,
+    typer.Option(metavar="TOKENS", help="A page of its caches. Default: one in the scope."),
+]
 
 
 def for_pytest(**options: object) -> list[str]:

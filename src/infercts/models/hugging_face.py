@@ -1,214 +1,191 @@
-"""A model's shapes, from a Hugging Face config.json."""
+"""A model's layers, from the fields of a Hugging Face config.json."""
 
-import json
 import re
-from pathlib import Path
-from typing import Annotated, Any
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import Any
 
-import msgspec
+from infercts.models import attention, feed_forward, latent, layout, needs
+from infercts.models.architectures import ENCODERS, Architecture, architecture_of
+from infercts.models.block import Block
+from infercts.models.fields import Fields, Length, shown
+from infercts.models.quantization import Quantization
+from infercts.models.shapes import Layer, Linear, Part, Shapes
 
-from infercts.errors import InputError
-from infercts.models import needs
-from infercts.models.shapes import Attention, Convolution, Shapes
-
-_MOST_BYTES = 16 * 2**20
-_NESTS = "text_config", "llm_config", "language_config"
-_OLDER_NAMES = {
-    "n_head": "num_attention_heads",
-    "n_embd": "hidden_size",
-    "n_positions": "max_position_embeddings",
-    "num_kv_heads": "num_key_value_heads",
-    "multi_query_group_num": "num_key_value_heads",
-    "attention_head_dim": "head_dim",
-    "sliding_window_size": "sliding_window",
-    "torch_dtype": "dtype",
+_NESTS = "thinker_config", "text_config", "llm_config", "language_config"
+_VOCABULARY_TILE = 64  # engines pad the head's rows to a multiple of this
+# These concern training, generation, loading or the tokenizer, or only fill the rotary table.
+_INERT = re.compile(
+    r"token_(id|index)s?$|dropout|pdrop|initializer|init_std|aux_loss|z_loss|jitter|^output_(attent"
+    r"|hidden_st|scores|router)|^return_|_penalty$|suppress_tokens|repeat_ngram|^(num_beam|tie_)"
+    r"|^(_name_or_path|_attn_impl.*|_commit_hash|auto_map|transformers_version|use_cache|cache_impl"
+    r".*|pretraining_tp|ep_size|seq_aux|"
+    r"remove_invalid_values|language_model_only|id2label|label2id|ignore_index|is_decoder|do_sample|top_[kp]"
+    r"|temperature|typical_p|(min|max)_length|early_stopping|num_return_sequences|torchscript|"
+    r"tf_legacy_loss|use_bfloat16|chunk_size_feed_forward|num_logits_to_keep|gradient_checkpointing"
+    r"|rescale_prenorm_residual|unsloth_.*|tokenizer_class|moe_shared_expert_overlap|initial_context"
+    r"_length|original_max_position_embeddings|rope_local_base_freq|vocab_size_per_layer_input)$"
+)
+_MEDIA = re.compile(
+    r"vision|visual|image|video|audio|^mm_|project(or|ion)|seconds|talker|2wav|spatial_merge"
+)
+_RECURRENT = re.compile(r"mamba|ssm_|^linear_(attn|conv|key)|^conv_L_cache$|^state_size$")
+_RECURRENT_DETAILS = re.compile(r"^(time_step_.*|conv_kernel|chunk_size|expand|use_conv_bias)$")
+# Fields that are harmless where false or 0, and what they need otherwise, or the fields that say.
+_SWITCHES = {
+    needs.BIAS: ("alibi", "rel_extent"),
+    needs.LOGIT_SOFTCAP: ("final_logit_softcapping",),
+    "its cross-attention": ("add_cross_attention", "cross_attention_layers"),
+    "its residual stream in fp32": ("residual_in_fp32",),
+    "its per-layer embeddings": ("hidden_size_per_layer_input",),
+    "its layers that read another layer's cache": ("num_kv_shared_layers",),
+    "its feed-forward layers of double width": ("use_double_wide_mlp",),
 }
-_GEMMA_3 = {
-    "num_attention_heads": 8,
-    "num_key_value_heads": 4,
-    "head_dim": 256,
-    "query_pre_attn_scalar": 256,
-    "max_position_embeddings": 131072,
-}
-_WINDOW_IN_EVERY_LAYER = "mistral", "mixtral", "phi3", "phimoe", "starcoder2"
-_SINKS_IN_EVERY_LAYER = "gpt_oss", "deepseek_v4", "granite_swa", "granitemoe_swa"
-_ENCODERS = "bert", "roberta", "xlm-roberta", "distilbert", "modernbert"
-_RECURRENT_KEY = re.compile(r"mamba|ssm_|^linear_(attn|conv|key)|^conv_L_cache$|^state_size$")
-_EXPERTS_KEY = re.compile(r"(moe_)?n(um)?_(local_|routed_)?experts")
-
-Count = Annotated[int, msgspec.Meta(ge=0, lt=2**31)] | None
-Factor = Annotated[float, msgspec.Meta(ge=0, lt=2**31)] | None
+_MULTIPLIERS = "embedding_multiplier", "residual_multiplier", "logits_scaling", "logit_scale"
+# Each of these matters only beside another field, or is covered by what that one needs.
+_DEPENDENT = re.compile(
+    r"^(intermediate_size(_mlp)?|attention_k_eq_v|floor_scale|attn_scale|hc_(mult|eps|sinkhorn_iters)"
+    r"|use_mtp|num_mtp_modules|mtp_(use_dedicated_embeddings|hybrid_override_pattern|layers_block"
+    r"_type))$"
+)
+_DRAFT_LAYERS = (
+    "num_nextn_predict_layers",
+    "mtp_num_hidden_layers",
+    "mtp_transformer_layers",
+    "num_mtp_layers",
+)
 
 
-class _Config(msgspec.Struct):
-    model_type: str = ""
-    dtype: str | None = None
-    hidden_size: Count = None
-    max_position_embeddings: Count = None
-    num_attention_heads: Count = None
-    num_key_value_heads: Count = None
-    multi_query: bool = False
-    new_decoder_architecture: bool = False
-    head_dim: Count = None
-    v_head_dim: Count = None
-    global_head_dim: Count = None
-    num_global_key_value_heads: Count = None
-    swa_num_attention_heads: Count = None
-    swa_num_key_value_heads: Count = None
-    swa_head_dim: Count = None
-    swa_v_head_dim: Count = None
-    kv_lora_rank: Count = None
-    qk_nope_head_dim: Count = None
-    qk_rope_head_dim: Count = None
-    sliding_window: Count = None
-    use_sliding_window: bool | None = None
-    attention_chunk_size: Count = None
-    layer_types: list[str] | None = None
-    per_layer_config: dict[str, dict[str, Any]] = {}
-    attn_logit_softcapping: Factor = None
-    attention_multiplier: Factor = None
-    query_pre_attn_scalar: Factor = None
-    add_full_attention_sink_bias: bool = False
-    add_swa_attention_sink_bias: bool = False
-    sconv_kernel_size: Count = None
-    index_n_heads: Count = None
-    index_head_dim: Count = None
-    index_topk: Count = None
-    compress_ratios: list[int] = []
-    compress_rates: dict[str, int] = {}
-    candidate_topk_blocks: Count = None
-    candidate_block_size: Count = None
-
-    def required(self, name: str) -> int:
-        if not (value := getattr(self, name)):
-            raise ValueError(f"it gives no `{name}`")
-        return int(value)
-
-
-def shapes_of_config(path: Path) -> Shapes:
-    try:
-        with path.open("rb") as file:
-            whole = json.loads(file.read(_MOST_BYTES))
-        if not isinstance(whole, dict):
-            raise ValueError("it is no JSON object, so it is no model's config")
-        return _shapes(_flattened(whole))
-    except OSError as problem:
-        raise InputError(f"{path}: {problem.strerror}") from None
-    except (json.JSONDecodeError, UnicodeDecodeError, RecursionError) as problem:
-        raise InputError(f"{path}: it is neither a GGUF nor JSON: {problem}") from None
-    except (ValueError, msgspec.ValidationError) as problem:
-        raise InputError(f"{path}: {problem}") from None
-
-
-def _flattened(whole: dict[str, Any]) -> dict[str, Any]:
+def decoder_fields(whole: dict[str, Any]) -> dict[str, Any]:
     """A multimodal model keeps its decoder's fields in an object of their own."""
-    nest: Any = next((whole[key] for key in _NESTS if isinstance(whole.get(key), dict)), {})
-    fields = {
-        key: value for part in (whole, nest) for key, value in part.items() if value is not None
-    }
-    older = {name: fields[old] for old, name in _OLDER_NAMES.items() if old in fields}
-    return _implied(fields) | older | fields
+    fields = {key: value for key, value in whole.items() if value is not None}
+    while name := next((key for key in _NESTS if isinstance(fields.get(key), dict)), None):
+        fields |= {key: value for key, value in fields.pop(name).items() if value is not None}
+    return fields
 
 
-def _implied(fields: dict[str, Any]) -> dict[str, Any]:
-    """What a model's class knows, and its file leaves out or names otherwise."""
-    kind = str(fields.get("model_type"))
-    if kind.startswith("inkling"):
-        return {"sconv_kernel_size": fields.get("conv_kernel_size")}
-    if kind == "mimo_v2_flash" and isinstance(kv_heads := fields.get("num_key_value_heads"), int):
-        return {"swa_num_key_value_heads": 2 * kv_heads, "add_swa_attention_sink_bias": True}
-    return _GEMMA_3 if kind == "gemma3_text" else {}
-
-
-def _shapes(fields: dict[str, Any]) -> Shapes:
-    config = msgspec.convert(fields, _Config, strict=False)
-    if fields.get("is_encoder_decoder") or config.model_type in _ENCODERS:
-        raise ValueError(needs.NOT_CAUSAL)
-    given = [key for key, value in fields.items() if value]
-    has = {
-        needs.EXPERTS: any(map(_EXPERTS_KEY.fullmatch, given)),
-        needs.RECURRENT: any(map(_RECURRENT_KEY.search, given))
-        or {"linear_attention", "mamba", "conv"} & {*(config.layer_types or ())},
-        needs.LATENT: config.kv_lora_rank,
-        needs.CHUNKED: config.attention_chunk_size,
-        needs.BIAS: {"alibi", "rel_extent"} & {*given} or config.model_type == "bloom",
-        needs.ENCODERS: {"vision_config", "audio_config"} & {*given},
-    }
-    attends = config.num_attention_heads or not has[needs.RECURRENT]
-    attention = _attention_by_layer(config, fields) if attends else []
-    indexer, left = None, list[str]()
-    if k := config.index_topk:
-        heads, size = map(config.required, ("index_n_heads", "index_head_dim"))
-        pool = config.candidate_topk_blocks
-        candidates = (pool, config.required("candidate_block_size")) if pool else None
-        ratios = [*config.compress_ratios, *config.compress_rates.values()]
-        indexer, left = needs.indexer_of(heads, size, k, ratios, candidates)
+def shapes_of_config(
+    values: dict[str, Any], beside: dict[str, Any], tp: int, cache: str, max_len: int | None
+) -> Shapes:
+    """The layers, and what else the file says. `beside` holds hf_quant_config.json."""
+    fields = Fields(values)
+    architecture = architecture_of(fields.text("model_type"), fields.texts("architectures"))
+    if fields.text("model_type").startswith("inkling"):
+        architecture = architecture.but({"sconv_kernel_size": fields.size("conv_kernel_size") or 4})
+    fields = fields.implying(architecture.implied)
+    untested = list(_beyond_the_layers(fields, architecture))
+    quantization = Quantization(fields, beside)
+    if cache == "auto" and quantization.cache not in ("", "fp8"):
+        untested.append(f"its cache in {shown(quantization.cache)}; a 16-bit one is tested")
+    trained = fields.get(Length, "max_position_embeddings", "n_positions", "seq_length")
+    model = Block(
+        fields,
+        architecture,
+        quantization,
+        tp=tp,
+        max_len=max_len or trained or 0,
+        fp8_cache=(quantization.cache if cache == "auto" else cache) == "fp8",
+        untested=untested,
+    )
+    dtype = "float16" if fields.text("dtype", "torch_dtype") == "float16" else "bfloat16"
+    layers = Counter(_layers(model))
+    layers.update(dict.fromkeys(_draft_layers(model), 0))
+    fields.skip_matching(_DEPENDENT)
+    if "linear_num_value_heads" not in fields and fields.skip_matching(_RECURRENT):
+        fields.skip_matching(_RECURRENT_DETAILS)
+        if not any(need.startswith(needs.RECURRENT) for need in untested):
+            untested.append(f"{needs.RECURRENT} and projections")
+    untested += [needs.unknown_field(*field) for field in fields.unread()]
     return Shapes(
-        dtype="float16" if config.dtype == "float16" else "bfloat16",
-        max_len=config.max_position_embeddings or 0,
-        attention=tuple(attention),
-        convolutions=_convolutions(config, attention),
-        indexer=indexer,
-        untested=(*(need for need, is_needed in has.items() if is_needed), *left),
+        dtype=dtype if cache in ("auto", "fp8") else cache,
+        fp8_cache=model.fp8_cache,
+        max_len=model.max_len,
+        layers=tuple(
+            Layer(kind=k, count=n, parts=parts) for (k, parts), n in layers.items() if parts
+        ),
+        vocabulary=fields.size("vocab_size"),
+        untested=tuple(untested),
     )
 
 
-def _attention_by_layer(config: _Config, fields: dict[str, Any]) -> list[Attention]:
-    if not (config.per_layer_config and config.layer_types):
-        return _attention(config)
-    own = {int(layer): changes for layer, changes in config.per_layer_config.items()}
-    layers = (
-        msgspec.convert(fields | own.get(n, {}) | {"layer_types": [kind]}, _Config, strict=False)
-        for n, kind in enumerate(config.layer_types)
-    )
-    return list(dict.fromkeys(kind for layer in layers for kind in _attention(layer)))
+def _beyond_the_layers(fields: Fields, architecture: Architecture) -> Iterator[str]:
+    both_ways = fields.get(bool | str, "use_bidirectional_attention")
+    is_causal = fields.get(bool, "is_causal", "causal") is not False
+    is_encoder = fields.flag("is_encoder_decoder") or fields.text("model_type") in ENCODERS
+    if is_encoder or not is_causal or both_ways in (True, "all"):
+        raise ValueError(needs.NOT_CAUSAL)
+    fields.skip_matching(_INERT)
+    yield from architecture.untested
+    if set(fields.sizes("attn_type_list")) - {1}:  # where MiniMax marks its lightning attention
+        yield f"{needs.RECURRENT} and projections"
+    if both_ways:
+        yield needs.BIDIRECTIONAL
+    if fields.skip_matching(_MEDIA):
+        yield needs.ENCODERS
+    yield from (need for need, names in _SWITCHES.items() if fields.get(Any, *names))
+    if {fields.factor(name) for name in _MULTIPLIERS} - {0, 1}:
+        yield needs.MULTIPLIERS
 
 
-def _attention(config: _Config) -> list[Attention]:
-    heads = config.required("num_attention_heads")
-    kv_heads = config.num_key_value_heads or heads
-    if config.multi_query and not config.new_decoder_architecture:
-        kv_heads = 1
-    if config.kv_lora_rank:
-        kv_heads, size = heads, config.required("qk_nope_head_dim") + (config.qk_rope_head_dim or 0)
-    else:
-        size = config.head_dim or config.required("hidden_size") // heads
-    scalar, everywhere = config.query_pre_attn_scalar, config.model_type in _SINKS_IN_EVERY_LAYER
-    scale = config.attention_multiplier or (scalar**-0.5 if scalar else None)
-    softcap = config.attn_logit_softcapping or None
-    full_size, window_size = config.global_head_dim or size, config.swa_head_dim or size
-    full = Attention(
-        heads=(heads, config.num_global_key_value_heads or kv_heads),
-        head_size=(full_size, config.v_head_dim or full_size),
-        softcap=softcap,
-        scale=scale,
-        sinks=everywhere or config.add_full_attention_sink_bias,
-    )
-    windowed = Attention(
-        name="window",
-        heads=(config.swa_num_attention_heads or heads, config.swa_num_key_value_heads or kv_heads),
-        head_size=(window_size, config.swa_v_head_dim or config.v_head_dim or window_size),
-        window=config.sliding_window or config.attention_chunk_size,
-        softcap=softcap,
-        scale=scale,
-        sinks=everywhere or config.add_swa_attention_sink_bias,
-    )
-    if not windowed.window or config.use_sliding_window is False:
-        return [full]
-    if kinds := config.layer_types:
-        is_local = ["sliding" in kind or "chunked" in kind for kind in kinds]
-        has_full = any(kind in ("full_attention", "attention", "hybrid") for kind in kinds)
-        return [full] * has_full + [windowed] * any(is_local) or [full, windowed]
-    return [windowed] if config.model_type in _WINDOW_IN_EVERY_LAYER else [full, windowed]
+def _layers(model: Block) -> Iterator[tuple[str, tuple[Part, ...]]]:
+    """Each half of each block as its kind and its parts, and then the head."""
+    fields, types = model.fields, layout.layer_types(model.fields)
+    for number in range(layout.block_count(fields)):
+        own = layout.own_fields(fields, number)
+        block = replace(model, fields=own, number=number, prefix=f"layers.{number}.")
+        yield from _halves(block, types[number] if types else None)
+    yield "head", tuple(_head(model))
 
 
-def _convolutions(config: _Config, attention: list[Attention]) -> tuple[Convolution, ...]:
-    """Over K and V, and over the hidden state, which is cut into as many heads."""
-    if not (taps := config.sconv_kernel_size):
-        return ()
-    streams = (
-        Convolution(heads=kind.heads[1], width=width, taps=taps)
-        for kind in attention
-        for width in (kind.head_size[0], config.required("hidden_size") // kind.heads[1])
-    )
-    return tuple(dict.fromkeys(streams))
+def _draft_layers(model: Block) -> Iterator[tuple[str, tuple[Part, ...]]]:
+    """The block that predicts further tokens, which a checkpoint may keep in another format."""
+    fields, count = model.fields, layout.block_count(model.fields)
+    if fields.size(*_DRAFT_LAYERS):
+        # DeepSeek numbers it after the others, and Qwen keeps it apart.
+        is_apart = "mtp_num_hidden_layers" in fields or model.architecture.compressed
+        prefix = "mtp.layers.0." if is_apart else f"layers.{count}."
+        draft = replace(model, fields=layout.own_fields(fields, count), number=count, prefix=prefix)
+        joining = Linear(name="draft-join", n=model.hidden, k=2 * model.hidden)
+        yield "draft", (*draft.norm("draft-norm", model.hidden), joining)
+        yield from _halves(draft, "full_attention")
+
+
+def _halves(block: Block, layer_type: str | None) -> Iterator[tuple[str, tuple[Part, ...]]]:
+    def half(kind: str, inner: Iterator[Part]) -> tuple[str, tuple[Part, ...]]:
+        if not (parts := tuple(inner)):
+            return kind, ()
+        before = block.norm("norm", block.hidden, residual=True)
+        after = block.norm("norm-after", block.hidden) if block.architecture.norm_after else ()
+        return kind, (*before, *parts, *after)
+
+    fields, kind = block.fields, layout.attention_kind(block, layer_type)
+    has_heads = fields.size("num_attention_heads", "n_head", "n_heads")
+    if kind == "recurrent" and "linear_num_value_heads" in fields:
+        yield half("delta", attention.delta(block))
+    elif kind == "recurrent" or (not has_heads and fields.skip_matching(_RECURRENT)):
+        yield half("recurrent", attention.recurrent(block))
+    elif kind and block.architecture.compressed:
+        ratio = latent.compression_of(block, str(layer_type))
+        yield half(f"ratio{ratio}" if ratio else "window", latent.compressed(block, ratio))
+    elif kind == "compressed":
+        block.untested.append(needs.unknown_layers(str(layer_type)))
+    elif kind == "full" and fields.size("kv_lora_rank"):
+        yield half("sparse" if fields.size("index_topk") else "latent", latent.latent(block))
+        yield "expanded", tuple(latent.expanded(block))
+    elif kind and fields.size("kv_lora_rank"):
+        block.untested.append(f"its {kind} layers of latent attention")
+    elif kind:
+        yield half(kind, attention.attention(block, kind, layout.has_rope(block)))
+    if kind := layout.feed_forward_kind(block, layer_type):
+        yield half(kind, (feed_forward.dense if kind == "dense" else feed_forward.mixture)(block))
+
+
+def _head(model: Block) -> Iterator[Part]:
+    if not (vocabulary := model.fields.size("vocab_size")):
+        model.untested.append(needs.missing("head and sampling", "vocab_size"))
+        return
+    yield from model.norm("norm", model.hidden, residual=True)
+    rows = -(-vocabulary // _VOCABULARY_TILE) * _VOCABULARY_TILE
+    formats = model.formats(model.architecture.head, model.hidden, only_if_named=True)
+    yield Linear(name="head", n=-(-rows // model.tp), k=model.hidden, formats=formats)

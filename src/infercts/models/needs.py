@@ -1,30 +1,44 @@
 """What models need and the suite does not test, in one wording for every file format."""
 
-from infercts.models.shapes import Indexer
+from typing import Any
 
-ALWAYS = "its matrix multiplications, norms, position embeddings and sampling"
-EXPERTS = "expert routing and grouped GEMM"
-RECURRENT = "its recurrent or linear-attention layers, with their own convolution"
-LATENT = "attention over the latent (MLA) cache; the expanded heads are tested"
-SPARSE = "attention over the entries that its indexer selects"
-CHUNKED = "chunked attention; a window of that size is tested"
-BIAS = "the position bias in its attention"
-ENCODERS = "its image or audio encoder"
+from infercts.models.fields import shown
+
+ALWAYS = "its embedding look-up, and the random draw of a token"
 COLLECTIVES = "collectives between cards"
+ENCODERS = "its image, video or audio encoders and decoders"
+THREE_AXES = "three-axis positions for images and video; text positions are tested"
+RECURRENT = "its recurrent or linear-attention layers, with their own convolution"
+LATENT = "attention over a latent cache of this size; the expanded heads are tested"
+BLOCK_SPARSE = "its block-sparse attention layers' indexer, and attention over the chosen blocks"
+COMPRESSOR = "the compressor that writes the keys of its compressed layers"
+BIDIRECTIONAL = "bidirectional attention among the tokens of an image"
+BIAS = "the position bias in its attention"
+QUERY_SCALE = "the scaling of queries by their position"
+HYPER_CONNECTIONS = "the hyper-connections that mix its residual streams"
+HASH_ROUTING = "routing by token id in its first layers"
+FP32_ROUTER = "its router's fp32 weights; 16-bit ones are tested"
+MULTIPLIERS = "the constant factors on its embeddings, layer outputs or logits"
+LOGIT_SOFTCAP = "the softcap on its logits"
 NOT_CAUSAL = "it is no causal decoder, so it has no paged cache to test"
 
-_RATIOS, _HEAD_SIZES = (1, 2), (64, 128)
+
+def unknown_field(path: str, value: Any) -> str:
+    return f"the unknown field {shown(path)}: {shown(value)}"
 
 
-def indexer_of(
-    heads: int, head_size: int, k: int, ratios: list[int], candidates: tuple[int, int] | None = None
-) -> tuple[Indexer | None, list[str]]:
-    """As much of it as the MXFP4 indexer's contract covers, and what is left."""
-    if head_size not in _HEAD_SIZES:
-        return None, [SPARSE, f"its indexer, whose heads have {head_size} elements"]
-    used = sorted(set(ratios) - {0}) or [1]
-    left = [SPARSE, "an indexer cache in any other format than MXFP4"]
-    left += [f"compression by {ratio}" for ratio in used if ratio not in _RATIOS]
-    covered = tuple(ratio for ratio in used if ratio in _RATIOS) or (1,)
-    indexer = Indexer(heads=heads, head_size=head_size, k=k, ratios=covered, candidates=candidates)
-    return indexer, left
+def unknown_layers(kind: str) -> str:
+    return f"its layers of the unknown type {shown(kind)}"
+
+
+def unknown_architecture(name: str) -> str:
+    whose = f"the unknown architecture {shown(name)}" if name else "its unnamed architecture"
+    return f"whatever the code of {whose} does beyond its fields"
+
+
+def missing(what: str, field: str) -> str:
+    return f"its {what}, since the file gives no `{field}`"
+
+
+def weights_in(form: str) -> str:
+    return f"its weights in {form}; their shapes are tested in 16 bits"

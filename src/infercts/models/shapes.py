@@ -1,17 +1,18 @@
 """The shapes at which a model calls the suite's operations, on one of the cards that serve it."""
 
-from typing import Literal
+from typing import Literal, TypeAlias
 
 from msgspec import Struct
-from msgspec.structs import replace
-
-from infercts.errors import InputError
 
 # The oracle holds one KV head's keys in float64, and several copies of them.
 _MOST_ELEMENTS_OF_A_HEAD = 2**27
 
 
-class Attention(Struct, frozen=True, kw_only=True):
+class _Tagged(Struct, frozen=True, tag=True):
+    """So that a layer's parts can be sent to a worker."""
+
+
+class Attention(_Tagged, frozen=True, kw_only=True):
     """One kind of layer."""
 
     name: str = "full"
@@ -27,21 +28,14 @@ class Attention(Struct, frozen=True, kw_only=True):
     def most_keys(self) -> int:
         return _MOST_ELEMENTS_OF_A_HEAD // max(self.head_size)
 
-    def shared_by(self, cards: int) -> "Attention":
-        """KV heads are replicated where there are fewer than cards."""
-        query, kv = self.heads
-        if query % cards or (kv % cards and cards % kv):
-            raise InputError(f"--tp {cards} cannot share out {query} query and {kv} KV heads")
-        return replace(self, heads=(query // cards, max(kv // cards, 1)))
 
-
-class Convolution(Struct, frozen=True, kw_only=True):
+class Convolution(_Tagged, frozen=True, kw_only=True):
     heads: int
     width: int
     taps: int
 
 
-class Indexer(Struct, frozen=True, kw_only=True):
+class Indexer(_Tagged, frozen=True, kw_only=True):
     """Every card holds all of its heads."""
 
     heads: int
@@ -68,7 +62,7 @@ class Formats(Struct, frozen=True, kw_only=True):
     power_of_two: bool = False  # whether fp32 scales are powers of two
 
 
-class Linear(Struct, frozen=True, kw_only=True):
+class Linear(_Tagged, frozen=True, kw_only=True):
     """Projections that engines fuse, such as Q, K and V, are one."""
 
     name: str
@@ -80,7 +74,7 @@ class Linear(Struct, frozen=True, kw_only=True):
     batch: int = 1  # above 1, a 16-bit matrix for each head
 
 
-class Activation(Struct, frozen=True, kw_only=True):
+class Activation(_Tagged, frozen=True, kw_only=True):
     """Of a gate and an up projection, each of this width. The last three are those of `Glu`."""
 
     name: str
@@ -91,7 +85,7 @@ class Activation(Struct, frozen=True, kw_only=True):
     limit: float | None = None
 
 
-class Router(Struct, frozen=True, kw_only=True):
+class Router(_Tagged, frozen=True, kw_only=True):
     name: str = "route"
     experts: int
     chosen: int
@@ -103,7 +97,7 @@ class Router(Struct, frozen=True, kw_only=True):
     kept_groups: int = 1
 
 
-class Experts(Struct, frozen=True, kw_only=True):
+class Experts(_Tagged, frozen=True, kw_only=True):
     name: str = "experts"
     experts: int
     local: int  # on this card: fewer where an expert's width cannot be shared out
@@ -117,7 +111,7 @@ class Experts(Struct, frozen=True, kw_only=True):
     limit: float | None = None
 
 
-class Latent(Struct, frozen=True, kw_only=True):
+class Latent(_Tagged, frozen=True, kw_only=True):
     """Attention over keys that all heads share. It is dense unless it has a window or a `k`."""
 
     name: str = "latent"
@@ -135,7 +129,7 @@ class Latent(Struct, frozen=True, kw_only=True):
         return bool(self.window or self.k)
 
 
-class Delta(Struct, frozen=True, kw_only=True):
+class Delta(_Tagged, frozen=True, kw_only=True):
     """The gated delta rule, and the convolution before it, which has SiLU and no bias."""
 
     name: str = "delta"
@@ -149,7 +143,7 @@ class Delta(Struct, frozen=True, kw_only=True):
         return 2 * self.heads[0] * self.head_size[0] + self.heads[1] * self.head_size[1]
 
 
-class Rope(Struct, frozen=True, kw_only=True):
+class Rope(_Tagged, frozen=True, kw_only=True):
     name: str = "rope"
     heads: tuple[int, int]  # of q and k; 0 for no k
     head_size: int
@@ -159,7 +153,7 @@ class Rope(Struct, frozen=True, kw_only=True):
     inverse: bool = False
 
 
-class Norm(Struct, frozen=True, kw_only=True):
+class Norm(_Tagged, frozen=True, kw_only=True):
     name: str
     size: int
     heads: int = 1  # rows for each token
@@ -169,7 +163,7 @@ class Norm(Struct, frozen=True, kw_only=True):
     centered: bool = False  # a LayerNorm, with a bias
 
 
-class GatedNorm(Struct, frozen=True, kw_only=True):
+class GatedNorm(_Tagged, frozen=True, kw_only=True):
     """An RMS norm of each head, times a function of a gate."""
 
     name: str = "gated-norm"
@@ -179,13 +173,38 @@ class GatedNorm(Struct, frozen=True, kw_only=True):
     function: Literal["silu", "sigmoid"] = "silu"
 
 
-class Gate(Struct, frozen=True, kw_only=True):
+class Gate(_Tagged, frozen=True, kw_only=True):
     """addend + sigmoid(gate) * x, for rows of this width."""
 
     name: str
     width: int
     gate_width: int  # `width`, 1 for one gate a row, or 0 for none
     adds: bool
+
+
+Part: TypeAlias = (
+    Attention
+    | Convolution
+    | Indexer
+    | Linear
+    | Activation
+    | Router
+    | Experts
+    | Latent
+    | Delta
+    | Rope
+    | Norm
+    | GatedNorm
+    | Gate
+)
+
+
+class Layer(Struct, frozen=True, kw_only=True):
+    """The attention or the feed-forward half of a block, or the head."""
+
+    kind: str
+    count: int = 1  # of such layers; 0 if only the block that drafts tokens has it
+    parts: tuple[Part, ...]  # in the order of a step, each named for its role
 
 
 class Shapes(Struct, frozen=True, kw_only=True):
@@ -197,6 +216,7 @@ class Shapes(Struct, frozen=True, kw_only=True):
     fp8_cache: bool = False  # engines then hand some attention kernels fp8 queries too
     page_size: int | None = None  # tokens in a page of each cache; None leaves it to the cases
     max_len: int
+    layers: tuple[Layer, ...] = ()  # whose parts the lists below gather
     attention: tuple[Attention, ...] = ()
     convolutions: tuple[Convolution, ...] = ()
     indexer: Indexer | None = None

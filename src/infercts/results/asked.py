@@ -25,7 +25,9 @@ def unanswered(result: Result, cases: list[Case], subject: str | None = None) ->
     only_names_them = result.command == "bench" or (result.selection.cases and not result.claims)
     for model in () if only_names_them else result.models:
         own = [case for case in cases if case.model == model.name]
-        needs = _by_operation(own)
+        # It needs them even where they do not apply, as when the backend has not opted in.
+        needs = {it.operation: [c for c in own if c.operation == it.operation] for it in own}
+        needs.pop(None, None)
         for need, needed in needs.items():
             gaps += _gap(f"the model {model.name} needs {need}", needed)
         if not needs and not subject:

@@ -171,6 +171,7 @@ def beyond_the_suite(result: Result) -> list[str]:
 
 def needs_not_tested(result: Result) -> list[str]:
     """What each --model needs, and the suite or the backend lacks."""
-    outside = (c for c in result.cases if c.model and c.outcome is Outcome.OUT_OF_SCOPE)
+    left_out = Outcome.OUT_OF_SCOPE, Outcome.NOT_APPLICABLE
+    outside = (case for case in result.cases if case.model and case.outcome in left_out)
     of_backend = dict.fromkeys(f"{case.model}: {case.reason}" for case in outside)
     return [*(need for need in result.not_tested if ": " in need), *of_backend]

@@ -17,16 +17,11 @@ from suite.common.properties import properties_in
 from suite.families import OPERATIONS
 from suite.faults.fault import catalogues
 from suite.naming import named
+from suite.selftest.models.configs import SMALL, write_config
 
 pytestmark = pytest.mark.selftest
 
 each_operation = named("operation", OPERATIONS)
-# Between them, these must use every operation.
-CONFIGS = [
-    {"sconv_kernel_size": 4},
-    {"index_n_heads": 32, "index_head_dim": 128, "index_topk": 512}
-    | {"candidate_topk_blocks": 128, "candidate_block_size": 8},
-]
 
 
 @pytest.fixture(autouse=True)
@@ -37,14 +32,9 @@ def _no_case_is_skipped(monkeypatch, request):
 
 @pytest.fixture(scope="module")
 def models(tmp_path_factory):
-    path = tmp_path_factory.mktemp("model") / "config.json"
-    common = {"hidden_size": 1024, "num_attention_heads": 32, "num_key_value_heads": 8}
-
-    def read(fields):
-        path.write_bytes(msgspec.json.encode(common | fields))
-        return read_model(path, tp=8, kv_dtype="fp8", max_len="200")
-
-    return list(map(read, CONFIGS))
+    folder = tmp_path_factory.mktemp("models")
+    paths = [write_config(folder / name, **fields) for name, fields in SMALL.items()]
+    return [read_model(path, kv_dtype="fp8", max_len="200", page_size=64) for path in paths]
 
 
 def test_every_operation_has_a_record_and_every_family_faults():
@@ -73,9 +63,8 @@ def test_operation_has_a_property_and_seeded_cases_beside_it(operation):
 @each_operation
 def test_model_cases_pass(rig_with, models, operation):
     rig = rig_with("torch")
-    for model in models:
-        for _, case in operation.of_model(model):
-            check(rig, operation, case)
+    for case in dict.fromkeys(case for model in models for _, case in operation.of_model(model)):
+        check(rig, operation, case)
     assert operation.name in rig.backend.called
 
 

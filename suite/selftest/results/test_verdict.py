@@ -161,6 +161,11 @@ BOTH = {"paged_attention": NARROW, "sconv": Scope()}
             {"models": MODEL},
             "m needs paged_attention, but none of its cases reached the backend (no heads of 64)",
         ),
+        "model-needs-an-opt-in": (
+            case("not-applicable", "b", model="m", operation="topk", reason="no opt-in"),
+            {"models": MODEL},
+            "the model m needs topk, but none of its cases reached the backend (no opt-in)",
+        ),
         "models-other-operation-deselected": (
             case("deselected", "b", model="m", operation="topk"),
             {"models": MODEL},

@@ -27,7 +27,7 @@ _CASE_SECONDS_ON_GPU, _CASE_SECONDS_ON_CPU = 300, 1800
 _BUILD_TO_CASE = 5
 _NIGHTLY_SECONDS = 60
 _MOST_SECONDS = 10**7
-_MODEL_OPTIONS = "tp", "kv_dtype", "max_len"
+_MODEL_OPTIONS = "tp", "kv_dtype", "max_len", "page_size"
 
 
 class Files(msgspec.Struct):

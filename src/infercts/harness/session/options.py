@@ -55,6 +55,7 @@ def add_options(parser: pytest.Parser) -> None:
     add("--tp", type=int, metavar="N", help="cards that share the model (default: 1)")
     add("--kv-dtype", metavar="TYPE", help="of its cache: auto, bfloat16, float16 or fp8")
     add("--max-len", metavar="TOKENS", help="its longest context (default: the model's own)")
+    add("--page-size", type=int, metavar="TOKENS", help="a page of its caches")
     seconds(CASE_TIMEOUT, "a case that takes longer has hung (default: 300; on the CPU, 1800)")
     seconds(BUILD_TIMEOUT, "the same for a build or a first call (default: 5 times that)")
     seconds("--time-budget", "how long each property explores (default: 60 in the nightly profile)")
