@@ -1,0 +1,61 @@
+# mypy: disable-error-code="no-untyped-def, untyped-decorator"
+"""The two elementwise gates: a feed-forward layer's activation, and a sigmoid before a sum."""
+
+import triton
+import triton.language as tl
+
+from infercts.kernels.hopper import follow_previous_kernel
+from infercts.kernels.tokenwise.tile_kernel import locate
+
+
+@triton.jit
+def _load(x, strides, token, column, mask):
+    return tl.load(x + token * strides[0] + column * strides[1], mask).to(tl.float32)
+
+
+@triton.jit
+def _store(out, strides, token, column, mask, result):
+    tl.store(out + token * strides[0] + column * strides[1], result.to(out.dtype.element_ty), mask)
+
+
+@triton.jit(do_not_specialize=["tokens"])
+def activate(
+    x, x_strides, out, out_strides, tokens, width, linear, cubic, beta, limit,
+    ERF: tl.constexpr, INTERLEAVED: tl.constexpr,
+    ROWS: tl.constexpr, COLUMNS: tl.constexpr, HOPPER: tl.constexpr,
+):  # fmt: skip
+    """SiLU and GELU's tanh form are both g * sigmoid(linear * g + cubic * g^3)."""
+    follow_previous_kernel(HOPPER)
+    token, _, column = locate(tl.program_id(0), 1, width, ROWS, COLUMNS)
+    mask = (token < tokens) & (column < width)
+    if INTERLEAVED:
+        paired = locate(tl.program_id(0), 1, 2 * width, ROWS, 2 * COLUMNS)[2]
+        both = _load(x, x_strides, token, paired, (token < tokens) & (paired < 2 * width))
+        gate, up = both.reshape(ROWS, COLUMNS, 2).split()
+    else:
+        gate = _load(x, x_strides, token, column, mask)
+        up = _load(x, x_strides, token, width + column, mask)
+    gate, up = tl.minimum(gate, limit), tl.clamp(up, -limit, limit)
+    if ERF:
+        gate *= 0.5 + 0.5 * tl.erf(gate * 0.7071067811865476)
+    else:
+        gate /= 1 + tl.exp(-gate * (linear + cubic * gate * gate))
+    _store(out, out_strides, token, column, mask, gate * (up + beta))
+
+
+@triton.jit(do_not_specialize=["tokens"])
+def add_gated(
+    x, x_strides, gate, gate_strides, addend, addend_strides, out, out_strides, tokens, width,
+    ROW_GATE: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr, HOPPER: tl.constexpr,
+):  # fmt: skip
+    follow_previous_kernel(HOPPER)
+    token, _, column = locate(tl.program_id(0), 1, width, ROWS, COLUMNS)
+    mask = (token < tokens) & (column < width)
+    result = _load(x, x_strides, token, column, mask)
+    if ROW_GATE:
+        result /= 1 + tl.exp(-_load(gate, gate_strides, token, 0, token < tokens))
+    elif gate is not None:
+        result /= 1 + tl.exp(-_load(gate, gate_strides, token, column, mask))
+    if addend is not None:
+        result += _load(addend, addend_strides, token, column, mask)
+    _store(out, out_strides, token, column, mask, result)

@@ -1,0 +1,81 @@
+# mypy: disable-error-code="no-untyped-def, untyped-decorator"
+"""Writes new tokens to their slots: as they are, as fp8, or in DeepSeek's packed formats."""
+
+import triton
+import triton.language as tl
+
+from infercts.kernels.hopper import follow_previous_kernel
+from infercts.kernels.tokenwise.tile_kernel import at, locate
+
+
+@triton.jit
+def _write(x, cache, strides, descale, slot, page_size, head, column, mask, MOST: tl.constexpr):
+    if descale is not None:
+        x = x.to(tl.float32) * tl.div_rn(1.0, tl.load(descale))
+    if MOST is not None:
+        x = tl.clamp(x.to(tl.float32), -MOST, MOST)
+    entry = cache + slot // page_size * strides[0] + slot % page_size * strides[1]
+    target = entry + head * strides[2] + column * strides[3]
+    tl.store(target, x.to(cache.dtype.element_ty), mask & (slot >= 0))
+
+
+@triton.jit(do_not_specialize=["tokens", "heads", "page_size"])
+def store_rows(
+    k, k_strides, k_cache, k_cache_strides, k_descale, k_width,
+    v, v_strides, v_cache, v_cache_strides, v_descale, v_width,
+    slots, slots_stride, tokens, heads, width, page_size,
+    MOST: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr, HOPPER: tl.constexpr,
+):  # fmt: skip
+    """`width` is the greater of the two, and MOST is fp8's limit. A latent cache has no v."""
+    follow_previous_kernel(HOPPER)
+    token, head, column = locate(tl.program_id(0), heads, width, ROWS, COLUMNS)
+    slot = tl.load(slots + token * slots_stride, token < tokens, other=-1)
+    in_k = (token < tokens) & (column < k_width)
+    keys = tl.load(at(k, k_strides, token, head, column), in_k)
+    if v is not None:
+        in_v = (token < tokens) & (column < v_width)
+        values = tl.load(at(v, v_strides, token, head, column), in_v)
+        _write(
+            values, v_cache, v_cache_strides, v_descale, slot, page_size, head, column, in_v, MOST
+        )
+    _write(keys, k_cache, k_cache_strides, k_descale, slot, page_size, head, column, in_k, MOST)
+
+
+@triton.jit(do_not_specialize=["tokens", "page_size"])
+def store_packed(
+    x, x_strides, cache, page_stride, slots, slots_stride, tokens, page_size,
+    V4: tl.constexpr, TOKENS: tl.constexpr, HOPPER: tl.constexpr,
+):  # fmt: skip
+    """A key has e4m3 columns, a power-of-two scale for each group of them, and 64 bf16 columns."""
+    QUANTIZED: tl.constexpr = 448 if V4 else 512
+    GROUP: tl.constexpr = 64 if V4 else 128
+    GROUPS: tl.constexpr = 512 // GROUP
+    LEAST_EXPONENT: tl.constexpr = 127 - (22 if V4 else 13)  # the floors of vLLM's writers
+    follow_previous_kernel(HOPPER)
+    token = tl.program_id(0).to(tl.int64) * TOKENS + tl.arange(0, TOKENS)[:, None]
+    column, tail_column = tl.arange(0, 512)[None, :], tl.arange(0, 64)[None, :]
+    slot = tl.load(slots + token * slots_stride, token < tokens, other=-1)
+    x += token * x_strides[0]
+    in_body = (token < tokens) & (column < QUANTIZED)
+    body = tl.load(x + column.to(tl.int64) * x_strides[1], in_body, other=0.0)
+    tail = tl.load(x + (QUANTIZED + tail_column).to(tl.int64) * x_strides[1], token < tokens)
+
+    body = body.to(tl.float32).reshape(TOKENS, GROUPS, GROUP)
+    largest = tl.max(tl.abs(body), 2).to(tl.int32, bitcast=True)
+    # 448 is 1.75 * 2^8, and a significand above 1.75 carries into the exponent.
+    exponent = tl.maximum(((largest + 0x1FFFFF) >> 23) - 8, LEAST_EXPONENT)
+    inverse = ((254 - exponent) << 23).to(tl.float32, bitcast=True)
+    codes = (body * inverse[:, :, None]).to(tl.float8e4nv).to(tl.uint8, bitcast=True)
+
+    page, entry, is_real = cache + slot // page_size * page_stride, slot % page_size, slot >= 0
+    group = tl.arange(0, GROUPS)[None, :]
+    if V4:
+        key = page + entry * 576
+        tail_bytes = key + 448
+        tl.store(page + page_size * 576 + entry * 8 + group, exponent.to(tl.uint8), is_real)
+    else:
+        key = page + entry * 656
+        tail_bytes = key + 528
+        tl.store((key + 512).to(tl.pointer_type(tl.int32)) + group, exponent << 23, is_real)
+    tl.store(key + column, codes.reshape(TOKENS, 512), is_real & in_body)
+    tl.store(tail_bytes.to(tl.pointer_type(tl.bfloat16)) + tail_column, tail, is_real)
