@@ -10,12 +10,13 @@ from infercts.kernels.tokenwise.tile_kernel import locate
 
 @triton.jit
 def _load(x, strides, token, column, mask):
-    return tl.load(x + token * strides[0] + column * strides[1], mask).to(tl.float32)
+    return tl.load(x + token[:, None] * strides[0] + column * strides[1], mask).to(tl.float32)
 
 
 @triton.jit
 def _store(out, strides, token, column, mask, result):
-    tl.store(out + token * strides[0] + column * strides[1], result.to(out.dtype.element_ty), mask)
+    out += token[:, None] * strides[0] + column * strides[1]
+    tl.store(out, result.to(out.dtype.element_ty), mask)
 
 
 @triton.jit(do_not_specialize=["tokens"])
@@ -26,12 +27,10 @@ def activate(
 ):  # fmt: skip
     """SiLU and GELU's tanh form are both g * sigmoid(linear * g + cubic * g^3)."""
     follow_previous_kernel(HOPPER)
-    token, _, column = locate(tl.program_id(0), 1, width, ROWS, COLUMNS)
-    mask = (token < tokens) & (column < width)
+    token, _, column, mask = locate(tl.program_id(0), tokens, 1, width, ROWS, COLUMNS)
     if INTERLEAVED:
-        paired = locate(tl.program_id(0), 1, 2 * width, ROWS, 2 * COLUMNS)[2]
-        both = _load(x, x_strides, token, paired, (token < tokens) & (paired < 2 * width))
-        gate, up = both.reshape(ROWS, COLUMNS, 2).split()
+        _, _, paired, in_row = locate(tl.program_id(0), tokens, 1, 2 * width, ROWS, 2 * COLUMNS)
+        gate, up = _load(x, x_strides, token, paired, in_row).reshape(ROWS, COLUMNS, 2).split()
     else:
         gate = _load(x, x_strides, token, column, mask)
         up = _load(x, x_strides, token, width + column, mask)
@@ -49,11 +48,11 @@ def add_gated(
     ROW_GATE: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr, HOPPER: tl.constexpr,
 ):  # fmt: skip
     follow_previous_kernel(HOPPER)
-    token, _, column = locate(tl.program_id(0), 1, width, ROWS, COLUMNS)
-    mask = (token < tokens) & (column < width)
+    token, _, column, mask = locate(tl.program_id(0), tokens, 1, width, ROWS, COLUMNS)
     result = _load(x, x_strides, token, column, mask)
     if ROW_GATE:
-        result /= 1 + tl.exp(-_load(gate, gate_strides, token, 0, token < tokens))
+        logit = tl.load(gate + token * gate_strides[0], token < tokens).to(tl.float32)
+        result /= 1 + tl.exp(-logit)[:, None]
     elif gate is not None:
         result /= 1 + tl.exp(-_load(gate, gate_strides, token, column, mask))
     if addend is not None:

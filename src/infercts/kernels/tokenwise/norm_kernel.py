@@ -16,10 +16,10 @@ def normalize(
     CENTERED: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr, HOPPER: tl.constexpr,
 ):  # fmt: skip
     follow_previous_kernel(HOPPER)
-    row = tl.program_id(0) * ROWS + tl.arange(0, ROWS)[:, None]
+    row = tl.program_id(0) * ROWS + tl.arange(0, ROWS)
     token, head = (row // heads).to(tl.int64), (row % heads).to(tl.int64)
     column = tl.arange(0, COLUMNS)[None, :].to(tl.int64)
-    mask = (row < rows) & (column < width)
+    mask = (row < rows)[:, None] & (column < width)
     z = tl.load(at(x, x_strides, token, head, column), mask, other=0.0).to(tl.float32)
     gain = tl.load(weight + column * weight_strides[0], column < width)
     if residual is not None:

@@ -13,18 +13,16 @@ def _turn(
     program, x, strides, heads, positions, positions_stride, table, table_strides, tokens, pairs,
     sign, INTERLEAVED: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
 ):  # fmt: skip
-    token, head, pair = locate(program, heads, pairs, ROWS, COLUMNS)
-    mask = (token < tokens) & (pair < pairs)
+    token, head, pair, mask = locate(program, tokens, heads, pairs, ROWS, COLUMNS)
     position = tl.load(positions + token * positions_stride, token < tokens, other=0)
     if INTERLEAVED:
-        column = locate(program, heads, 2 * pairs, ROWS, 2 * COLUMNS)[2]
-        in_row = (token < tokens) & (column < 2 * pairs)
+        _, _, column, in_row = locate(program, tokens, heads, 2 * pairs, ROWS, 2 * COLUMNS)
         both = at(x, strides, token, head, column)
         a, b = tl.load(both, in_row).to(tl.float32).reshape(ROWS, COLUMNS, 2).split()
     else:
         first, second = at(x, strides, token, head, pair), at(x, strides, token, head, pairs + pair)
         a, b = tl.load(first, mask).to(tl.float32), tl.load(second, mask).to(tl.float32)
-    table += position * table_strides[0]
+    table += position[:, None] * table_strides[0]
     cos = tl.load(table + pair * table_strides[1], mask).to(tl.float32)
     sin = tl.load(table + (pairs + pair) * table_strides[1], mask).to(tl.float32) * sign
     a, b = (a * cos - b * sin).to(x.dtype.element_ty), (b * cos + a * sin).to(x.dtype.element_ty)

@@ -15,8 +15,8 @@ def _write(x, cache, strides, descale, slot, page_size, head, column, mask, MOST
     if MOST is not None:
         x = tl.clamp(x.to(tl.float32), -MOST, MOST)
     entry = cache + slot // page_size * strides[0] + slot % page_size * strides[1]
-    target = entry + head * strides[2] + column * strides[3]
-    tl.store(target, x.to(cache.dtype.element_ty), mask & (slot >= 0))
+    target = (entry + head * strides[2])[:, None] + column * strides[3]
+    tl.store(target, x.to(cache.dtype.element_ty), mask & (slot >= 0)[:, None])
 
 
 @triton.jit(do_not_specialize=["tokens", "heads", "page_size"])
@@ -28,12 +28,12 @@ def store_rows(
 ):  # fmt: skip
     """`width` is the greater of the two, and MOST is fp8's limit. A latent cache has no v."""
     follow_previous_kernel(HOPPER)
-    token, head, column = locate(tl.program_id(0), heads, width, ROWS, COLUMNS)
+    token, head, column, mask = locate(tl.program_id(0), tokens, heads, width, ROWS, COLUMNS)
     slot = tl.load(slots + token * slots_stride, token < tokens, other=-1)
-    in_k = (token < tokens) & (column < k_width)
+    in_k = mask & (column < k_width)
     keys = tl.load(at(k, k_strides, token, head, column), in_k)
     if v is not None:
-        in_v = (token < tokens) & (column < v_width)
+        in_v = mask & (column < v_width)
         values = tl.load(at(v, v_strides, token, head, column), in_v)
         _write(
             values, v_cache, v_cache_strides, v_descale, slot, page_size, head, column, in_v, MOST
@@ -52,13 +52,13 @@ def store_packed(
     GROUPS: tl.constexpr = 512 // GROUP
     LEAST_EXPONENT: tl.constexpr = 127 - (22 if V4 else 13)  # the floors of vLLM's writers
     follow_previous_kernel(HOPPER)
-    token = tl.program_id(0).to(tl.int64) * TOKENS + tl.arange(0, TOKENS)[:, None]
+    token = tl.program_id(0).to(tl.int64) * TOKENS + tl.arange(0, TOKENS)
     column, tail_column = tl.arange(0, 512)[None, :], tl.arange(0, 64)[None, :]
-    slot = tl.load(slots + token * slots_stride, token < tokens, other=-1)
-    x += token * x_strides[0]
-    in_body = (token < tokens) & (column < QUANTIZED)
+    slot = tl.load(slots + token * slots_stride, token < tokens, other=-1)[:, None]
+    x, exists = (x + token * x_strides[0])[:, None], (token < tokens)[:, None]
+    in_body = exists & (column < QUANTIZED)
     body = tl.load(x + column.to(tl.int64) * x_strides[1], in_body, other=0.0)
-    tail = tl.load(x + (QUANTIZED + tail_column).to(tl.int64) * x_strides[1], token < tokens)
+    tail = tl.load(x + (QUANTIZED + tail_column).to(tl.int64) * x_strides[1], exists)
 
     body = body.to(tl.float32).reshape(TOKENS, GROUPS, GROUP)
     largest = tl.max(tl.abs(body), 2).to(tl.int32, bitcast=True)
