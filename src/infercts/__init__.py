@@ -6,15 +6,19 @@ from the operations of `infercts.backends.builtin` and the names in `infercts.me
 
 from infercts.compiling import check_kernels
 from infercts.protocol import (
+    Activation,
     AttentionBatch,
     Gates,
+    Gating,
     IndexerBatch,
     IndexerQueries,
     Keys,
     Limit,
+    Norm,
     PageLayout,
     Planning,
     Quantized,
+    Rotation,
     SconvBatch,
     SconvStream,
     Scope,
@@ -25,15 +29,19 @@ from infercts.protocol import (
 )
 
 __all__ = [
+    "Activation",
     "AttentionBatch",
     "Gates",
+    "Gating",
     "IndexerBatch",
     "IndexerQueries",
     "Keys",
     "Limit",
+    "Norm",
     "PageLayout",
     "Planning",
     "Quantized",
+    "Rotation",
     "SconvBatch",
     "SconvStream",
     "Scope",

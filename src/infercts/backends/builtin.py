@@ -13,6 +13,11 @@ from infercts.kernels.indexer.quantize import indexer_k_store, indexer_q_quantiz
 from infercts.kernels.indexer.topk import topk
 from infercts.kernels.indexer.validate import check_selection, check_step
 from infercts.kernels.sconv.launch import sconv, sconv_seq_metadata
+from infercts.kernels.tokenwise.gates import gated_activation, gated_add
+from infercts.kernels.tokenwise.norms import add_rms_norm, gated_norm
+from infercts.kernels.tokenwise.rope import rope
+from infercts.kernels.tokenwise.sampling import top_k_top_p
+from infercts.kernels.tokenwise.stores import kv_store, latent_store
 from infercts.protocol import (
     OPERATIONS,
     AttentionBatch,
@@ -26,17 +31,25 @@ from infercts.protocol import (
 )
 
 __all__ = [
+    "add_rms_norm",
+    "gated_activation",
+    "gated_add",
+    "gated_norm",
     "indexer_k_store",
     "indexer_layer",
     "indexer_logits",
     "indexer_q_quantize",
+    "kv_store",
+    "latent_store",
     "mxfp4_quantize",
     "paged_attention",
     "plan_attention",
     "plan_indexer",
+    "rope",
     "sconv",
     "sconv_seq_metadata",
     "supports",
+    "top_k_top_p",
     "topk",
 ]
 

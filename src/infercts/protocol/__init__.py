@@ -3,7 +3,7 @@
 Nothing here imports torch. Records may gain fields, so build them by keyword.
 """
 
-from infercts.protocol import attention, indexer, sconv
+from infercts.protocol import attention, indexer, sconv, tokenwise
 from infercts.protocol.attention import AttentionBatch, Scoring
 from infercts.protocol.conditions import Condition
 from infercts.protocol.contract import Contract, Family, Unsupported
@@ -14,12 +14,14 @@ from infercts.protocol.matmul import Quantized
 from infercts.protocol.planning import Allocator, Planning
 from infercts.protocol.sconv import SconvBatch, SconvStream
 from infercts.protocol.scope import Limit, Needs, Scope
+from infercts.protocol.tokenwise import Activation, Gating, Norm, Rotation
 
 # By subject, which is also the family's marker and its folder in the suite.
 FAMILIES: dict[str, Family] = {
     "attention": attention.FAMILY,
     "sconv": sconv.FAMILY,
     "indexer": indexer.FAMILY,
+    "tokenwise": tokenwise.FAMILY,
 }
 OPERATIONS: dict[str, Contract] = {
     name: contract for family in FAMILIES.values() for name, contract in family.operations.items()
@@ -32,20 +34,24 @@ __all__ = [
     "HOOKS",
     "OPERATIONS",
     "SUBJECT_OF",
+    "Activation",
     "Allocator",
     "AttentionBatch",
     "Condition",
     "Contract",
     "Family",
     "Gates",
+    "Gating",
     "IndexerBatch",
     "IndexerQueries",
     "Keys",
     "Limit",
     "Needs",
+    "Norm",
     "PageLayout",
     "Planning",
     "Quantized",
+    "Rotation",
     "SconvBatch",
     "SconvStream",
     "Scope",

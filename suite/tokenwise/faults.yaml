@@ -1,0 +1,3 @@
+reached_by:
+  kernels/tokenwise/: [tokenwise]
+faults: []

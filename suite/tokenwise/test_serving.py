@@ -1,0 +1,87 @@
+"""What every operation of the family meets: counts of tokens, layouts, and drawn cases."""
+
+import pytest
+
+from infercts.protocol import Condition
+from suite.common.operation import check
+from suite.common.properties import check_drawn, matches_the_oracle, property_test
+from suite.naming import named
+from suite.tokenwise.operations import OPERATIONS
+
+pytestmark = pytest.mark.tokenwise
+
+BY_NAME = {operation.name: operation for operation in OPERATIONS}
+each_operation = named("operation", BY_NAME)
+# Of each operation: the fields that make a row short, and its tensors that have rows.
+NARROW = {
+    "kv_store": {"heads": 1, "head_size": 64},
+    "latent_store": {},
+    "rope": {"heads": (1, 1), "head_size": 64},
+    "add_rms_norm": {"width": 64},
+    "gated_norm": {"heads": 1, "width": 64},
+    "gated_activation": {"width": 32},
+    "gated_add": {"width": 32},
+    "top_k_top_p": {"width": 16},
+}
+TENSORS = {
+    "kv_store": ("k_cache", "v_cache", "k", "v"),
+    "latent_store": ("cache", "x"),
+    "rope": ("q", "k", "cos_sin"),
+    "add_rms_norm": ("x", "residual", "out"),
+    "gated_norm": ("x", "gate", "out"),
+    "gated_activation": ("x", "out"),
+    "gated_add": ("x", "gate", "addend", "out"),
+    "top_k_top_p": ("logits",),
+}
+UNPADDED = (Condition.PADDING,)
+
+
+def tensors_of(*left_out):
+    pairs = [(name, x) for name, tensors in TENSORS.items() for x in tensors if x not in left_out]
+    return pytest.mark.parametrize(("name", "tensor"), pairs)
+
+
+@each_operation
+def test_no_real_tokens(rig, operation):
+    check(rig, operation, operation.typical.but(tokens=0))
+    check(rig, operation, operation.typical.but(tokens=0, off=UNPADDED))
+
+
+@each_operation
+def test_each_count_of_tokens(rig, operation):
+    """Kernels choose their tiles by it. These counts lie at and just past each usual step."""
+    narrow = operation.typical.but(off=(*UNPADDED, Condition.HUGE_OFFSETS, Condition.GRAPH))
+    for tokens in 2, 16, 17, 32, 64, 65, 128, 129, 256, 512, 513, 1024, 2048, 4097:
+        case = narrow.but(tokens=tokens, **NARROW[operation.name])
+        check(rig, operation, case, smaller=case.but(tokens=3))
+
+
+@each_operation
+def test_more_tokens_than_a_grid_has_rows(rig, operation):
+    tokens = 8200 if operation.name == "latent_store" else 66_000
+    case = operation.typical.but(tokens=tokens, off=(Condition.HUGE_OFFSETS,))
+    check(rig, operation, case.but(**NARROW[operation.name]))
+
+
+@tensors_of()
+def test_real_rows_at_huge_offsets(rig, name, tensor):
+    check(rig, BY_NAME[name], BY_NAME[name].typical.but(far=tensor, off=UNPADDED))
+
+
+@tensors_of("k_cache", "v_cache", "cache", "logits")
+def test_one_contiguous_tensor(rig, name, tensor):
+    """A kernel may take its path for contiguous input after looking at only one."""
+    case = BY_NAME[name].typical.but(contiguous=tensor, off=(Condition.HUGE_OFFSETS,))
+    check(rig, BY_NAME[name], case)
+
+
+@pytest.mark.drawn
+@pytest.mark.parametrize("draw", range(4))
+@each_operation
+def test_seeded(rig, operation, draw):
+    check_drawn(rig, operation)
+
+
+test_any_step_matches_the_oracle = property_test(
+    {name: matches_the_oracle(operation) for name, operation in BY_NAME.items()}
+)

@@ -1,0 +1,4 @@
+smoke:
+- test_stores.py::test_latent_format
+slow:
+- test_serving.py
