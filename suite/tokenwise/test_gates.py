@@ -24,7 +24,11 @@ def test_gpt_oss_layout(rig):
 
 @named(
     "glu",
-    {"all-three": {"alpha": 0.6, "beta": -0.3, "limit": 2.3}, "no-limit": {"alpha": 2.0}},
+    {
+        "all-three": {"alpha": 0.6, "beta": -0.3, "limit": 2.3},
+        "no-limit": {"alpha": 2.0},
+        "low-limit": {"limit": 1.5},
+    },
 )
 def test_glu_that_no_model_has(rig, glu):
     """A kernel may have a model's numbers built in."""

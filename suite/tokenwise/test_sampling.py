@@ -12,7 +12,7 @@ each_filter = named("alone", {"top-k": {"top_p": False}, "top-p": {"top_k": Fals
 
 
 @each_filter
-@pytest.mark.parametrize("pattern", ["negative", "steep", "broad", "close", "masked", "lowest"])
+@pytest.mark.parametrize("pattern", ["negative", "steep", "broad", "close", "masked", "dominant"])
 def test_pattern(rig, pattern, alone):
     check(rig, FILTER, FilterCase(pattern=pattern, width=3000, **alone))
 
