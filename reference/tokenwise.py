@@ -34,7 +34,7 @@ def rope(
     first = offset + (2 * pair if interleaved else pair)
     second = first + (1 if interleaved else pairs)
     a, b = Interval.of(x[..., first]), Interval.of(x[..., second])
-    cos, sin = (kept(Interval.of(half)) for half in cos_sin[:, None].split(pairs, -1))
+    cos, sin = (kept(Interval.of(half)) for half in cos_sin[:, None].chunk(2, -1))
     sin = -sin if inverse else sin
     want, bound = x.double(), torch.zeros(x.shape, dtype=torch.float64)
     want[..., first], bound[..., first] = (kept(a * cos) + -kept(b * sin)).answer(x.dtype)

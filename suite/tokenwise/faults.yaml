@@ -83,8 +83,6 @@ faults:
   source: https://github.com/ModelTC/LightLLM/issues/1467
   file: *norm
   edits: {"at(x, x_strides, token": "at(x, (x_strides[0], x_strides[1], 1), token"}
-  only: [common/test_operations.py]
-  marker: tokenwise
 - name: norm-divides-by-the-padded-width
   file: *norm
   edits: {"keep_dims=True) / width + eps)": "keep_dims=True) / COLUMNS + eps)"}

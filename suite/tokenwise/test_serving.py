@@ -2,8 +2,9 @@
 
 import pytest
 
+from infercts import protocol
 from infercts.protocol import Condition
-from suite.common.operation import check
+from suite.common.operation import check, context_of
 from suite.common.properties import check_drawn, matches_the_oracle, property_test
 from suite.naming import named
 from suite.tokenwise.operations import OPERATIONS
@@ -53,7 +54,7 @@ def test_each_count_of_tokens(rig, operation):
     narrow = operation.typical.but(off=(*UNPADDED, Condition.HUGE_OFFSETS, Condition.GRAPH))
     for tokens in 2, 16, 17, 32, 64, 65, 128, 129, 256, 512, 513, 1024, 2048, 4097:
         case = narrow.but(tokens=tokens, **NARROW[operation.name])
-        check(rig, operation, case, smaller=case.but(tokens=3))
+        check(rig, operation, case, large=tokens > 65, smaller=case.but(tokens=3))
 
 
 @each_operation
@@ -73,6 +74,18 @@ def test_one_contiguous_tensor(rig, name, tensor):
     """A kernel may take its path for contiguous input after looking at only one."""
     case = BY_NAME[name].typical.but(contiguous=tensor, off=(Condition.HUGE_OFFSETS,))
     check(rig, BY_NAME[name], case)
+
+
+@pytest.mark.parametrize("condition", ["odd-strides", "unmapped-edges"])
+@each_operation
+def test_each_feature_under(rig, operation, condition):
+    """Features bring tensors and paths of their own. Those outside the scope have other cases."""
+    contract, context = protocol.OPERATIONS[operation.name], context_of(rig, operation.name)
+    fields = {"tokens": 3, "also": (Condition(condition),), "off": (*UNPADDED, Condition.GRAPH)}
+    features = contract.features + contract.opt_in
+    cases = [operation.with_feature(feature).but(**fields) for feature in features]
+    for case in [x for x in cases if operation.fits(x, context)] or cases[:1]:
+        check(rig, operation, case)
 
 
 @pytest.mark.drawn
