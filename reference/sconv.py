@@ -8,6 +8,14 @@ from reference.rounding import FP32_STEP, after_rounding
 _STEEPEST_SILU = 1.1
 
 
+def after_silu(x: Tensor, error: Tensor) -> tuple[Tensor, Tensor]:
+    """SiLU of x, and the error of an fp32 one whose argument is within `error` of x."""
+    activated = x * x.sigmoid()
+    # A fast exp errs in proportion to its argument, and underflows below -87.
+    error = _STEEPEST_SILU * error + (8 + 2 * x.abs()) * FP32_STEP * activated.abs()
+    return activated, error + torch.where(x < -87, activated.abs(), 0)
+
+
 def convolution(
     x: Tensor, weight: Tensor, dtype: torch.dtype, silu: bool, residual: bool
 ) -> tuple[Tensor, Tensor]:
@@ -21,11 +29,7 @@ def convolution(
     out = terms.sum(-1)
     error = taps * FP32_STEP * terms.abs().sum(-1)
     if silu:
-        activated = out * out.sigmoid()
-        # A fast exp errs in proportion to its argument, and underflows below -87.
-        error = _STEEPEST_SILU * error + (8 + 2 * out.abs()) * FP32_STEP * activated.abs()
-        error += torch.where(out < -87, activated.abs(), 0)
-        out = activated
+        out, error = after_silu(out, error)
     if residual:
         error += FP32_STEP * (out.abs() + x.abs())
         out = out + x

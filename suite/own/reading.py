@@ -161,6 +161,8 @@ def _check_size(case: Any) -> None:
 
 def _cost(case: Any) -> tuple[int, int]:
     """Roughly: the elements of a settled case's largest tensor, and its oracle's products."""
+    if own := getattr(case, "cost", None):
+        return own
     needs, sizes = case.needs, case.needs.sizes
     if lengths := getattr(case, "lengths", None):
         longest = max(*lengths, *sizes.values(), getattr(case, "width", None) or 0)

@@ -7,6 +7,7 @@ from infercts.kernels.attention.launch import paged_attention
 from infercts.kernels.attention.plan import Plan, Scratch
 from infercts.kernels.attention.shares import plan_shares
 from infercts.kernels.attention.validate import validate_inputs
+from infercts.kernels.delta.launch import causal_conv, delta_rule, plan_delta
 from infercts.kernels.indexer import plan as indexer_plan
 from infercts.kernels.indexer.layers import indexer_layer, indexer_logits
 from infercts.kernels.indexer.quantize import indexer_k_store, indexer_q_quantize, mxfp4_quantize
@@ -32,6 +33,8 @@ from infercts.protocol import (
 
 __all__ = [
     "add_rms_norm",
+    "causal_conv",
+    "delta_rule",
     "gated_activation",
     "gated_add",
     "gated_norm",
@@ -44,6 +47,7 @@ __all__ = [
     "mxfp4_quantize",
     "paged_attention",
     "plan_attention",
+    "plan_delta",
     "plan_indexer",
     "rope",
     "sconv",

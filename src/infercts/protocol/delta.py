@@ -15,7 +15,7 @@ FAMILY = Family(
     operations={
         "delta_rule": Contract(
             features=("decode", "verify", "prefill", "16-bit-state"),
-            sizes=("key_heads", "value_heads", "group", "slots_per_request"),
+            sizes=("heads", "key_heads", "group", "slots"),
         ),
         "causal_conv": Contract(
             features=("decode", "verify", "prefill", "bias", "silu", "channels-last"),

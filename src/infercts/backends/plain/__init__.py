@@ -1,6 +1,7 @@
 """The backend `torch`: every operation in plain torch, for a GPU or a CPU."""
 
 from infercts.backends.plain.attention import paged_attention
+from infercts.backends.plain.delta import causal_conv, delta_rule
 from infercts.backends.plain.indexer import indexer_layer, indexer_logits, topk
 from infercts.backends.plain.indexer_writers import indexer_k_store, indexer_q_quantize
 from infercts.backends.plain.mxfp4 import mxfp4_quantize
@@ -19,6 +20,8 @@ from infercts.protocol import OPERATIONS, Scope
 
 __all__ = [
     "add_rms_norm",
+    "causal_conv",
+    "delta_rule",
     "gated_activation",
     "gated_add",
     "gated_norm",
@@ -47,6 +50,7 @@ _WAITING: tuple[str, ...] = (
     "indexer_layer",
 )
 _WAITING += "kv_store", "latent_store"
+_WAITING += "delta_rule", "causal_conv"
 supports = {
     name: Scope(without=("graph",) * (name in _WAITING), opt_in=contract.opt_in)
     for name, contract in OPERATIONS.items()

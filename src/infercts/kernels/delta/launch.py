@@ -1,0 +1,125 @@
+"""Chooses the kernels and tiles of a step, and launches them."""
+
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from infercts.kernels import hopper
+from infercts.kernels.arguments import ceil_div, power_of_two_above, require, require_runnable
+from infercts.kernels.delta.chunk_kernel import FACTORS, MATRICES, prepare_chunks
+from infercts.kernels.delta.conv_kernel import convolve_and_shift
+from infercts.kernels.delta.recurrent_kernel import recur
+from infercts.kernels.delta.scan_kernel import scan_chunks
+from infercts.kernels.delta.tiles_kernel import tile_count
+from infercts.kernels.delta.validate import check_convolution, check_rule
+from infercts.kernels.device import active_target, is_cdna
+from infercts.protocol import Allocator, Gates, Planning, SlotBatch
+
+CHUNK = 64
+_LEAST_DOT = 16
+_CONV_TOKENS, _CONV_CHANNELS = 16, 256
+
+
+class Scratch(NamedTuple):
+    """What the first kernel of a prefill leaves for the second."""
+
+    matrices: Tensor
+    factors: Tensor
+
+
+def _records(v: Tensor, batch: SlotBatch) -> int:
+    return tile_count(len(v), len(batch.slots), CHUNK) * v.shape[1]
+
+
+def _scratch(allocate: Allocator, records: int) -> Scratch:
+    return Scratch(
+        allocate((records, MATRICES.value, CHUNK, CHUNK), torch.bfloat16),
+        allocate((records, FACTORS.value, CHUNK), torch.float32),
+    )
+
+
+def plan_delta(v: Tensor, batch: SlotBatch, planning: Planning) -> Scratch | None:
+    """Only a prefill needs scratch. All layers of a step can share it."""
+    return None if batch.has_state is None else _scratch(planning.workspace, _records(v, batch))
+
+
+def _strided(*tensors: Tensor | None) -> list[Any]:
+    """Each tensor and then its strides. None stands for a vector that the step does not have."""
+    return [it for x in tensors for it in ((None, 0) if x is None else (x, *x.stride()))]
+
+
+def _recurrent_tiles(keys: int, value_dim: int, state: Tensor, verifies: bool) -> dict[str, int]:
+    if active_target() is None:  # the interpreter pays by the program
+        return {"ROWS": min(128, power_of_two_above(value_dim))}
+    return {"ROWS": max(1, 2048 // state.element_size() // keys), "num_warps": 1}
+
+
+def _chunk_options() -> dict[str, int]:
+    return {"num_warps": 4, **hopper.launch_options()}
+
+
+def _scan_tiles(keys: int, value_dim: int, heads: int) -> dict[str, int]:
+    rows = 32 if active_target() else min(128, max(_LEAST_DOT, power_of_two_above(value_dim)))
+    stages = 1 if is_cdna() or keys > 128 else 3 if hopper.is_active() else 2
+    return {"ROWS": rows, "STAGES": stages, "num_warps": 4}
+
+
+def delta_rule(
+    q: Tensor, k: Tensor, v: Tensor, a: Tensor, b: Tensor, state: Tensor, out: Tensor,
+    batch: SlotBatch, gates: Gates, scratch: Scratch | None = None,
+) -> None:  # fmt: skip
+    """A prefill allocates its scratch, unless it is given that of `plan_delta`."""
+    check_rule(q, k, v, a, b, state, out, batch, gates)
+    require_runnable(q)
+    (tokens, heads, value_dim), key_dim, requests = v.shape, q.shape[2], len(batch.slots)
+    if tokens == 0 or requests == 0:
+        return
+    keys, scale = max(_LEAST_DOT, power_of_two_above(key_dim)), float(gates.scale)
+    sizes = {"heads": heads, "group": heads // q.shape[1], "KEY_DIM": key_dim, "KEYS": keys}
+    per_head, starts = (gates.a_log, gates.dt_bias), batch.query_start_loc
+    if batch.has_state is None:
+        tiles = _recurrent_tiles(keys, value_dim, state, batch.accepted is not None)
+        recur[(requests * heads * ceil_div(value_dim, tiles["ROWS"]),)](
+            *_strided(q, k, v, a, b, state, out, *per_head, starts, batch.slots, batch.accepted),
+            scale, **sizes, VALUE_DIM=value_dim, **tiles, **hopper.launch_options(),
+        )  # fmt: skip
+        return
+    records = _records(v, batch)
+    if scratch is None:
+        scratch = _scratch(lambda shape, dtype: q.new_empty(shape, dtype=dtype), records)
+    require(
+        len(scratch.matrices) >= records,
+        "the plan is for a smaller step: one with fewer tokens, requests or heads",
+    )
+    prepare_chunks[(records,)](
+        *_strided(q, k, a, b, *per_head, starts), *scratch, scale, requests,
+        **sizes, TOKENS=CHUNK, **_chunk_options(),
+    )  # fmt: skip
+    tiles = _scan_tiles(keys, value_dim, requests * heads)
+    scan_chunks[(requests * heads * ceil_div(value_dim, tiles["ROWS"]),)](
+        *_strided(q, k, v, state, out, starts, batch.slots[:, 0], batch.has_state), *scratch,
+        **sizes, VALUE_DIM=value_dim, TOKENS=CHUNK, **tiles, **hopper.launch_options(),
+    )  # fmt: skip
+
+
+def causal_conv(
+    x: Tensor, weight: Tensor, bias: Tensor | None, state: Tensor, out: Tensor,
+    batch: SlotBatch, activation: str | None,
+) -> None:  # fmt: skip
+    check_convolution(x, weight, bias, state, out, batch, activation)
+    require_runnable(x)
+    (channels, taps), requests = weight.shape, len(batch.slots)
+    if x.numel() == 0 or requests == 0:
+        return
+    if batch.has_state is None:
+        tiles, tokens = requests, power_of_two_above(batch.max_query_len)
+        columns = taps - 2 + tokens
+    else:
+        tiles, tokens, columns = tile_count(len(x), requests, _CONV_TOKENS), _CONV_TOKENS, taps - 1
+    convolve_and_shift[(tiles * ceil_div(channels, _CONV_CHANNELS),)](
+        *_strided(x, weight, bias, state, out, batch.query_start_loc, batch.slots[:, 0]),
+        *_strided(batch.has_state, batch.accepted), requests, channels,
+        TAPS=taps, SILU=activation is not None, TOKENS=tokens, CHANNELS=_CONV_CHANNELS,
+        COLUMNS=power_of_two_above(columns), CDNA=is_cdna(), **hopper.launch_options(),
+    )  # fmt: skip
