@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from infercts.backends.peers.aiter_ops import attention, flash, indexer
+from infercts.backends.peers.aiter_ops import attention, delta, flash, indexer
 from infercts.backends.peers.library import Adapter, Library, Peer, card, on_gfx950, require_gpu
 
 
@@ -22,6 +22,8 @@ class Triton(_AiterPeer):
         if target and not target.is_amd:  # its launches pass options that only AMD's Triton knows
             raise RuntimeError("its kernels need an AMD GPU, or TRITON_INTERPRET=1")
         yield attention.ADAPTER
+        if target:
+            yield from (delta.RULE, delta.CONVOLUTION)
         if on_gfx950():
             yield from (indexer.K_STORE, indexer.Q_QUANTIZE, indexer.LOGITS)
 

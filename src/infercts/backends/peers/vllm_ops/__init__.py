@@ -14,6 +14,7 @@ from infercts.backends.peers.library import (
 from infercts.backends.peers.vllm_ops import (
     attention,
     choice,
+    delta,
     flash,
     layers,
     rocm,
@@ -23,6 +24,7 @@ from infercts.backends.peers.vllm_ops import (
 )
 
 _SWITCHES = (
+    delta.TUNING_SWITCH,
     "VLLM_BATCH_INVARIANT",
     "VLLM_ROCM_FP8_MFMA_PAGE_ATTN",
     "VLLM_ROCM_USE_AITER",
@@ -39,6 +41,7 @@ def _beside_attention() -> Iterator[Adapter]:
         raise RuntimeError("vLLM has turned Triton off; with no GPU, set CUDA_VISIBLE_DEVICES=")
     yield from (sconv.METADATA, sconv.CONVOLUTION)
     if target := card():
+        yield from (delta.RULE, delta.CONVOLUTION)  # Triton's interpreter cannot run these
         yield topk.decode_adapter("per_row" if target.is_amd else "auto")
     if on_gfx950():
         yield from (writers.K_STORE, writers.Q_QUANTIZE, layers.ADAPTER)
