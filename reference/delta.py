@@ -56,7 +56,7 @@ def tokens_of(
 
 
 def _lengths(rows: Tensor) -> Tensor:
-    return torch.linalg.vector_norm(rows, dim=-1, keepdim=True)
+    return rows.square().sum(-1, keepdim=True).sqrt()
 
 
 def token_by_token(state: Tensor, tokens: Tokens, state_dtype: torch.dtype) -> Answer:

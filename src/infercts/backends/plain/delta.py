@@ -41,7 +41,7 @@ def _chunk(s: Tensor, q: Tensor, k: Tensor, v: Tensor, g: Tensor, beta: Tensor) 
     misses = beta * (v - total.exp() * (k @ s.mT))
     lower = (beta * decay * (k @ k.mT)).tril(-1)
     delta = torch.linalg.solve_triangular(lower, misses, upper=False, unitriangular=True)
-    out = total.exp() * (q @ s.mT) + (decay * (q @ k.mT)) @ delta
+    out: Tensor = total.exp() * (q @ s.mT) + (decay * (q @ k.mT)) @ delta
     s *= total[:, -1:].exp()
     s += delta.mT @ ((total[:, -1:] - total).exp() * k)
     return out

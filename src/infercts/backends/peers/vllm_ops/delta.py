@@ -38,7 +38,7 @@ def _narrow_the_tuning() -> None:
         tuner = kernel if hasattr(kernel, "configs") else kernel.fn
         settings = {(*c.kwargs.values(), c.num_warps, c.num_stages): c for c in tuner.configs}
         is_hopper = torch.cuda.is_available() and torch.cuda.get_device_capability() == (9, 0)
-        tuner.configs = [settings.get(chosen if is_hopper else None, tuner.configs[0])]
+        tuner.configs = [settings.get(chosen if is_hopper else (), tuner.configs[0])]
 
 
 def _chunks(batch: SlotBatch, tokens: int) -> list[Tensor]:
