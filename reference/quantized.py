@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from reference.formats import FORMATS as FLOATS
+from reference.rounding import FP32_STEP
 
 # A block's rows and columns, where 0 spans the matrix.
 BLOCKS = {
@@ -24,6 +25,11 @@ BLOCKS = {
 _STORED_AS = {"e4m3fn": torch.float8_e4m3fn, "e4m3fnuz": torch.float8_e4m3fnuz, "e2m1": torch.uint8}
 _FLOAT_IN = {dtype: name for name, dtype in _STORED_AS.items()}
 _E8M0_BIAS, _LEAST_EXPONENT = 127, -126
+_SLACK = 4 * FP32_STEP  # there are several ways to write a division
+_FLOORS = {
+    0: 2.0**-9,
+    128: 1e-10,
+}  # that a block's largest magnitude may be raised to, by its width
 
 
 @cache
@@ -58,7 +64,7 @@ def stored(x: Tensor, element: str) -> Tensor:
     """The inverse of `numbers`, for numbers that the type has."""
     kind = FLOATS[element]
     codes = torch.bucketize(x.abs().contiguous(), kind.midpoints()[:-1], out_int32=True)
-    codes += kind.sign_bit * (x < 0)
+    codes += kind.sign_bit * (x.signbit() if kind.has_negative_zero else x < 0)
     if element == "e2m1":
         codes = codes[..., 0::2] + 16 * codes[..., 1::2]
     return codes.to(torch.uint8).view(_STORED_AS[element])
@@ -138,6 +144,32 @@ class Quantizer:
         divisors = spread(scales * _per_matrix(global_scale), self.format, *x.shape[-2:])
         limit = self.limit or largest(self.element)
         return (x / divisors).where(divisors != 0, 0).clamp(-limit, limit)
+
+    def scale_range(
+        self, amax: Tensor, global_scale: Tensor | None = None
+    ) -> tuple[Tensor, Tensor]:
+        """The least and the largest scale that a right kernel may give each block."""
+        if self.format == "nvfp4":
+            low, high = (self.scales(amax * (1 + x), global_scale) for x in (-_SLACK, _SLACK))
+        elif self.format.startswith("mx"):
+            high = self.scales(amax)
+            low = high.where(high > 2.0**_LEAST_EXPONENT, high / 2)
+        else:
+            slack = 0 if self.power_of_two else _SLACK / 2
+            floor = _FLOORS[BLOCKS[self.format][1]] * (448 if self.power_of_two else 1)
+            low = self.scales(amax) * (1 - slack)
+            high = self.scales(amax.clamp(min=floor)) * (1 + slack)
+        return low.where(amax > 0, 0), high.where(amax > 0, torch.finfo(torch.float32).max)
+
+    def value_range(
+        self, x: Tensor, scales: Tensor, global_scale: Tensor | None = None, is_given: bool = False
+    ) -> tuple[Tensor, Tensor]:
+        """The same for each element, under the scales that the kernel gave or was given."""
+        quotients = self.quotients(x, scales, global_scale)
+        is_exact = torch.frexp(scales * _per_matrix(global_scale)).mantissa == 0.5
+        is_exact &= is_given or self.power_of_two or not self.format.startswith("fp8")
+        slack = quotients.abs() * spread(_SLACK * ~is_exact, self.format, *x.shape[-2:])
+        return nearest(quotients - slack, self.element), nearest(quotients + slack, self.element)
 
     def __call__(self, x: Tensor, global_scale: Tensor | None = None) -> tuple[Tensor, Tensor]:
         """Stored values and scales."""

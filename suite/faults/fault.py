@@ -30,7 +30,8 @@ class Fault(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
     @property
     def subject(self):
         if self.is_in_torch_backend:
-            return Path(self.file).stem
+            owners = (name for name, listed in catalogues().items() if self in listed.faults)
+            return next(owners, Path(self.file).stem)
         return self.file.removeprefix("kernels/").partition("/")[0]
 
     @property
@@ -38,7 +39,7 @@ class Fault(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
         if self.on_gpu:
             return ("common/test_silicon.py",)
         if self.is_in_torch_backend:
-            return ("common/test_crossings.py",)
+            return self.only or ("common/test_crossings.py",)
         reached_by = catalogues()[self.subject].reached_by
         return self.only or next(
             reached_by[start] for start in reached_by if self.file.startswith(start)

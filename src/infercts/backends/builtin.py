@@ -13,6 +13,8 @@ from infercts.kernels.indexer.layers import indexer_layer, indexer_logits
 from infercts.kernels.indexer.quantize import indexer_k_store, indexer_q_quantize, mxfp4_quantize
 from infercts.kernels.indexer.topk import topk
 from infercts.kernels.indexer.validate import check_selection, check_step
+from infercts.kernels.matmul.launch import scaled_matmul
+from infercts.kernels.matmul.quantize import quantize
 from infercts.kernels.sconv.launch import sconv, sconv_seq_metadata
 from infercts.kernels.tokenwise.gates import gated_activation, gated_add
 from infercts.kernels.tokenwise.norms import add_rms_norm, gated_norm
@@ -49,7 +51,9 @@ __all__ = [
     "plan_attention",
     "plan_delta",
     "plan_indexer",
+    "quantize",
     "rope",
+    "scaled_matmul",
     "sconv",
     "sconv_seq_metadata",
     "supports",

@@ -15,7 +15,12 @@ _MATRIX = re.compile(
     r"^\s*(?:@\S+\s+)?((?:wgmma\.mma_async|mma\.sync|tcgen05\.mma)\S*|v_\w*(?:mfma|wmma)\w+)", re.M
 )
 _NATIVE_FP4 = re.compile(r"block_scale|v_mfma_scale\w+f8f6f4")
-_ASKS_FOR_FP4 = re.compile(r"tt\.dot_scaled .*lhs = e2m1 rhs = e2m1")
+# On a target with block-scaled instructions: what a kernel asks for, and what must then be there.
+_MUST_BE_NATIVE = {
+    "an FP4 dot_scaled": ("FP4", r"tt\.dot_scaled .*lhs = e2m1 rhs = e2m1", _NATIVE_FP4),
+    "an MXFP8 dot_scaled": ("MXFP8", r"tt\.dot_scaled .*lhs = e4m3 rhs = e4m3", _NATIVE_FP4),
+    "an fp8 dot": ("fp8", r"tt\.dot .*xf8E4M3FN> \* ", re.compile(r"e4m3|fp8|f8f6f4")),
+}
 
 
 def multiplies_fp4_natively(matrix: tuple[str, ...]) -> bool:
@@ -50,9 +55,11 @@ def _problem(kernel: Any, target: Target, matrix: tuple[str, ...]) -> str | None
         )
     if threads > _MOST_THREADS:
         return f"needs {threads} threads, and a block on {target.name} has {_MOST_THREADS} at most"
-    asks_for_fp4 = target.fp4_dot == "scaled" and _ASKS_FOR_FP4.search(kernel.asm["ttir"])
-    if asks_for_fp4 and not multiplies_fp4_natively(matrix):
-        return f"asks for an FP4 dot_scaled, which falls back from {target.name}'s FP4 instruction"
+    for what, (unit, asked, native) in (
+        _MUST_BE_NATIVE.items() if target.fp4_dot == "scaled" else ()
+    ):
+        if re.search(asked, kernel.asm["ttir"]) and not any(map(native.search, matrix)):
+            return f"asks for {what}, which falls back from {target.name}'s {unit} instruction"
     return None
 
 

@@ -46,7 +46,7 @@ FAMILY = Family(
     description="quantisation and scaled matmul",
     operations={
         "quantize": Contract(
-            features=("given-scale", "dynamic-tensor-scale", "power-of-two-scales", "fnuz"),
+            features=("given-scale", "dynamic-tensor-scale", "power-of-two-scales"),
             sizes=("m", "k"),
             formats=tuple(FORMATS),
             roundings=("mxfp4-scale-nearest", "mxfp4-scale-down", "fnuz-limit-224"),
@@ -57,7 +57,6 @@ FAMILY = Family(
                 "weight-only",
                 "bias",
                 "any-scales",
-                "fnuz",
                 "fp32-output",
                 "batched",
             ),

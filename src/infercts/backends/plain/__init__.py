@@ -4,6 +4,7 @@ from infercts.backends.plain.attention import paged_attention
 from infercts.backends.plain.delta import causal_conv, delta_rule
 from infercts.backends.plain.indexer import indexer_layer, indexer_logits, topk
 from infercts.backends.plain.indexer_writers import indexer_k_store, indexer_q_quantize
+from infercts.backends.plain.matmul import quantize, scaled_matmul
 from infercts.backends.plain.mxfp4 import mxfp4_quantize
 from infercts.backends.plain.sconv import sconv, sconv_seq_metadata
 from infercts.backends.plain.tokenwise import (
@@ -33,7 +34,9 @@ __all__ = [
     "latent_store",
     "mxfp4_quantize",
     "paged_attention",
+    "quantize",
     "rope",
+    "scaled_matmul",
     "sconv",
     "sconv_seq_metadata",
     "supports",

@@ -1,5 +1,7 @@
 """Writes and reads the block formats. Leading dimensions, such as that of experts, pass through."""
 
+from dataclasses import replace
+
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
@@ -29,9 +31,18 @@ def dequantize(matrix: Quantized | Tensor) -> Tensor:
     """To fp32."""
     if isinstance(matrix, Tensor):
         return matrix.float()
-    form = FORMATS[matrix.format]
-    values = _from_e2m1(matrix.values) if form.element == "e2m1" else matrix.values.float()
-    return values * _spread(_factors(matrix), form, values)
+    values = _numbers(matrix.values)
+    return values.mul_(_spread(_factors(matrix), FORMATS[matrix.format], values))
+
+
+def take_rows(matrix: Quantized | Tensor, first: int, count: int) -> Quantized | Tensor:
+    """`first` is at the start of a block."""
+    if isinstance(matrix, Tensor):
+        return matrix[..., first : first + count, :]
+    values, scales = matrix.values[..., first : first + count, :], matrix.scales
+    if side := FORMATS[matrix.format].rows:
+        scales = scales[..., first // side : -(-(first + count) // side), :]
+    return replace(matrix, values=values, scales=scales)
 
 
 def quantize(x: Tensor, out: Quantized) -> None:
@@ -72,7 +83,7 @@ def _factors(matrix: Quantized) -> Tensor:
         return _from_e8m0(matrix.scales)
     if matrix.global_scale is None:
         return matrix.scales
-    return matrix.scales.float() * matrix.global_scale[..., None, None]
+    return _numbers(matrix.scales) * matrix.global_scale[..., None, None]
 
 
 def _spread(per_block: Tensor, form: BlockFormat, like: Tensor) -> Tensor:
@@ -89,9 +100,17 @@ def _block_maxima(x: Tensor, form: BlockFormat) -> Tensor:
     return padded.reshape(*leading, -(-rows // down), down, -1, across).amax((-3, -1))
 
 
-def _from_e2m1(pairs: Tensor) -> Tensor:
-    code = torch.stack([pairs & 15, pairs >> 4], -1).flatten(-2).short()
-    return ((code & 7) << 9 | (code & 8) << 12).view(torch.float16).float() * 2**14
+def _numbers(stored: Tensor) -> Tensor:
+    """Of e4m3, or of e2m1 pairs. On a CPU a table is several times quicker than a conversion."""
+    codes = torch.arange(256, dtype=torch.uint8, device=stored.device)
+    if stored.dtype == torch.uint8:
+        pairs = torch.stack([codes & 15, codes >> 4], -1).short()
+        halves = ((pairs & 7) << 9 | (pairs & 8) << 12).view(torch.float16)  # over 2^14
+        table = (halves.float() * 2**14).view(torch.int64)[:, 0]
+    else:
+        table = codes.view(stored.dtype).float()
+    found = table.index_select(0, stored.view(torch.uint8).int().flatten())
+    return found.view(stored.shape).view(torch.float32)
 
 
 def _to_e2m1(x: Tensor) -> Tensor:

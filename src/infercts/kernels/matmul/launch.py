@@ -1,0 +1,120 @@
+"""Checks the arguments of `scaled_matmul`, and launches its kernel."""
+
+from dataclasses import replace
+from functools import cache
+from typing import Any
+
+import torch
+from torch import Tensor
+from triton.runtime import driver
+from triton.tools.tensor_descriptor import TensorDescriptor
+
+from infercts.kernels import hopper
+from infercts.kernels.arguments import ceil_div, require_runnable
+from infercts.kernels.device import active_target
+from infercts.kernels.matmul.product_kernel import multiply
+from infercts.kernels.matmul.tiles import Card, Tiling, choose_tiling
+from infercts.kernels.matmul.validate import check_product, require_card_has
+from infercts.protocol.matmul import FORMATS, Quantized
+
+Matrix = Quantized | Tensor
+
+# With so few units, small cases reach the large tiles too.
+_INTERPRETER = Card("none", 8, 2**16)
+_SCALING = {
+    None: "none",
+    "fp8-tensor": "end",
+    "fp8-row": "end",
+    "fp8-group": "group",
+    "fp8-block": "block",
+    "mxfp8": "mx",
+    "mxfp4": "mx",
+    "nvfp4": "nv",
+}
+
+
+def scaled_matmul(a: Matrix, w: Matrix, bias: Tensor | None, out: Tensor) -> None:
+    """out [M, N] = a [M, K] times w [N, K] transposed, plus bias [N]."""
+    check_product(a, w, bias, out)
+    require_runnable(out)
+    require_card_has("w", _values(w).dtype)
+    if not out.numel():
+        return
+    batch, (m, n) = out.shape[:-2].numel(), out.shape[-2:]
+    tiling = choose_tiling(m, n, batch, _format(a), _format(w), active_card())
+    if tiling.described and not (_can_be_described(a) and _can_be_described(w)):
+        tiling = replace(tiling, described=False)
+    launch(a, w, bias, out, tiling)
+
+
+def active_card() -> Card:
+    if (target := active_target()) is None:
+        return _INTERPRETER
+    return _card(target.arch, driver.active.get_current_device())
+
+
+@cache
+def _card(arch: int | str, device: int) -> Card:
+    found = driver.active.utils.get_device_properties(device)
+    name = f"sm_{arch}" if isinstance(arch, int) else arch
+    return Card(name, found["multiprocessor_count"], found["max_shared_mem"])
+
+
+def _format(matrix: Matrix) -> str | None:
+    return None if isinstance(matrix, Tensor) else matrix.format
+
+
+def _values(matrix: Matrix) -> Tensor:
+    return matrix if isinstance(matrix, Tensor) else matrix.values
+
+
+def _can_be_described(matrix: Matrix) -> bool:
+    values = _values(matrix)
+    is_aligned = values.data_ptr() % 16 == values.stride(0) * values.element_size() % 16 == 0
+    return values.dim() == 2 and values.stride(1) == 1 and values.stride(0) > 0 and is_aligned
+
+
+def _described(matrix: Matrix, rows: int, tiling: Tiling) -> Any:
+    if not tiling.described:
+        return None
+    per_item = 2 if _values(matrix).dtype == torch.uint8 else 1
+    return TensorDescriptor.from_tensor(_values(matrix), [rows, tiling.step // per_item])
+
+
+def _strides(matrix: Tensor) -> tuple[int, ...]:
+    """Of the batch, the rows and the columns."""
+    return (0, *matrix.stride())[-3:]
+
+
+def _operand(matrix: Matrix) -> tuple[Any, ...]:
+    values = _values(matrix)
+    stored = values, *_strides(values), values.shape[-1]
+    if isinstance(matrix, Tensor):
+        return *stored, values, 0, 0, 0, None
+    down, across = matrix.scales.stride()
+    down *= FORMATS[matrix.format].rows is not None
+    return *stored, matrix.scales, down, across, matrix.scales.shape[1], matrix.global_scale
+
+
+def launch(a: Matrix, w: Matrix, bias: Tensor | None, out: Tensor, tiling: Tiling) -> None:
+    left, right = (w, a) if tiling.swapped else (a, w)
+    rows, columns = left.shape[-2], right.shape[-2]
+    tiles = ceil_div(rows, tiling.rows * tiling.parts) * ceil_div(columns, tiling.columns)
+    edge = (
+        tiling.edge
+        and columns > tiling.columns
+        and 0 < columns % tiling.columns <= tiling.columns // 2
+    )
+    multiply[(tiles, out.shape[:-2].numel())](
+        *_operand(a), *_operand(w),
+        _described(left, tiling.rows, tiling), _described(right, tiling.columns, tiling),
+        _described(right, tiling.columns // 2, tiling) if edge else None,
+        out, *_strides(out), *((out, 1, 0) if bias is None else (bias, bias.stride(0), 1)),
+        *out.shape[-2:], a.shape[-1],
+        LEFT=_SCALING[_format(left)], RIGHT=_SCALING[_format(right)], SWAPPED=tiling.swapped,
+        NATIVE=tiling.native, ROWS=tiling.rows, COLUMNS=tiling.columns, STEP=tiling.step,
+        PARTS=tiling.parts,
+        SLICES=tiling.slices, STAGES=tiling.stages if tiling.early_scales else None,
+        UNROLL=tiling.unroll, BAND=tiling.band, EDGE=edge, PREFETCH=tiling.prefetch,
+        num_warps=tiling.warps, num_stages=tiling.stages, **hopper.launch_options(tiling.registers),
+    )  # fmt: skip
