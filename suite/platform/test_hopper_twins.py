@@ -14,6 +14,8 @@ from suite.attention.operations import ATTENTION
 from suite.common.case import Context
 from suite.indexer.case import IndexerCase
 from suite.indexer.operations import LOGITS
+from suite.moe.case import ExpertsCase
+from suite.moe.operations import EXPERTS
 
 pytestmark = [pytest.mark.platform, pytest.mark.silicon, pytest.mark.sm90]
 
@@ -49,6 +51,12 @@ def assert_twins_agree(rig, builtin, operation, case, name):
 def test_fp4_unpacking(rig, builtin, pattern):
     case = IndexerCase(requests=((4, 3000), (4, 70)), pattern=pattern, fp4_dot="unpacked")
     assert_twins_agree(rig, builtin, LOGITS, case, "logits 0")
+
+
+@pytest.mark.parametrize("format", ["mxfp4", "nvfp4"])
+def test_fp4_unpacking_of_experts(rig, builtin, format):
+    case = ExpertsCase(tokens=20, format=format, pattern="selector")
+    assert_twins_agree(rig, builtin, EXPERTS, case, "out")
 
 
 def test_overlapped_launches(rig, builtin):

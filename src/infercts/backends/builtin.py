@@ -15,6 +15,10 @@ from infercts.kernels.indexer.topk import topk
 from infercts.kernels.indexer.validate import check_selection, check_step
 from infercts.kernels.matmul.launch import scaled_matmul
 from infercts.kernels.matmul.quantize import quantize
+from infercts.kernels.moe.experts import experts
+from infercts.kernels.moe.packing import pack_experts
+from infercts.kernels.moe.plan import plan_experts
+from infercts.kernels.moe.route import route
 from infercts.kernels.sconv.launch import sconv, sconv_seq_metadata
 from infercts.kernels.tokenwise.gates import gated_activation, gated_add
 from infercts.kernels.tokenwise.norms import add_rms_norm, gated_norm
@@ -37,6 +41,7 @@ __all__ = [
     "add_rms_norm",
     "causal_conv",
     "delta_rule",
+    "experts",
     "gated_activation",
     "gated_add",
     "gated_norm",
@@ -47,12 +52,15 @@ __all__ = [
     "kv_store",
     "latent_store",
     "mxfp4_quantize",
+    "pack_experts",
     "paged_attention",
     "plan_attention",
     "plan_delta",
+    "plan_experts",
     "plan_indexer",
     "quantize",
     "rope",
+    "route",
     "scaled_matmul",
     "sconv",
     "sconv_seq_metadata",
@@ -64,6 +72,7 @@ __all__ = [
 supports = {
     name: Scope(opt_in=contract.opt_in) for name, contract in OPERATIONS.items() if contract.opt_in
 }
+supports["experts"] = Scope(roundings=("quantized-activations", "fp4-activations"))
 
 
 def plan_attention(

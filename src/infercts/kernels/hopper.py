@@ -17,6 +17,7 @@ _UNPACK = tl.constexpr(
     )
     + "}"
 )
+_UNPACK_TINY = tl.constexpr(_UNPACK.value.replace("mul.bf16x2 t, t, undo;", ""))
 
 
 def is_active() -> bool:
@@ -42,8 +43,12 @@ def follow_previous_kernel(HOPPER: tl.constexpr):
 
 
 @triton.jit
-def unpack_pairs(words, scales):
-    """Each nibble of the 16-bit words times its bf16 scale, two words to an instruction."""
+def unpack_pairs(words, scales, TINY: tl.constexpr = False):
+    """Each nibble of the 16-bit words times its bf16 scale, two words to an instruction.
+
+    With TINY, the results are 2^126 times too small, which saves a product.
+    """
+    CODE: tl.constexpr = _UNPACK_TINY if TINY else _UNPACK
     return tl.inline_asm_elementwise(
-        _UNPACK, "=&r,=&r,=&r,=&r,r,r", [words, scales], (tl.bfloat16,) * 4, is_pure=True, pack=2
+        CODE, "=&r,=&r,=&r,=&r,r,r", [words, scales], (tl.bfloat16,) * 4, is_pure=True, pack=2
     )

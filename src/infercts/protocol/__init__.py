@@ -3,7 +3,7 @@
 Nothing here imports torch. Records may gain fields, so build them by keyword.
 """
 
-from infercts.protocol import attention, delta, indexer, matmul, sconv, tokenwise
+from infercts.protocol import attention, delta, indexer, matmul, moe, sconv, tokenwise
 from infercts.protocol.attention import AttentionBatch, Scoring
 from infercts.protocol.conditions import Condition
 from infercts.protocol.contract import Contract, Family, Unsupported
@@ -11,6 +11,7 @@ from infercts.protocol.delta import Gates, SlotBatch
 from infercts.protocol.indexer import IndexerBatch, IndexerQueries, PageLayout, Selection
 from infercts.protocol.latent import Keys
 from infercts.protocol.matmul import Quantized
+from infercts.protocol.moe import Experts, Glu, Routing
 from infercts.protocol.planning import Allocator, Planning
 from infercts.protocol.sconv import SconvBatch, SconvStream
 from infercts.protocol.scope import Limit, Needs, Scope
@@ -24,6 +25,7 @@ FAMILIES: dict[str, Family] = {
     "tokenwise": tokenwise.FAMILY,
     "delta": delta.FAMILY,
     "matmul": matmul.FAMILY,
+    "moe": moe.FAMILY,
 }
 OPERATIONS: dict[str, Contract] = {
     name: contract for family in FAMILIES.values() for name, contract in family.operations.items()
@@ -41,9 +43,11 @@ __all__ = [
     "AttentionBatch",
     "Condition",
     "Contract",
+    "Experts",
     "Family",
     "Gates",
     "Gating",
+    "Glu",
     "IndexerBatch",
     "IndexerQueries",
     "Keys",
@@ -54,6 +58,7 @@ __all__ = [
     "Planning",
     "Quantized",
     "Rotation",
+    "Routing",
     "SconvBatch",
     "SconvStream",
     "Scope",

@@ -10,13 +10,15 @@ from infercts.protocol.contract import Contract, Family
 if TYPE_CHECKING:
     from torch import Tensor
 
-    from infercts.protocol.matmul import Quantized  # type: ignore[import-not-found, unused-ignore]
+    from infercts.protocol.matmul import Quantized
+
+SCORES = ("softmax", "sigmoid", "sqrt-softplus")
 
 FAMILY = Family(
     description="mixture of experts",
     operations={
         "route": Contract(
-            features=("softmax", "sigmoid", "sqrt-softplus", "bias", "groups", "padding-rows"),
+            features=(*SCORES, "bias", "groups", "padding-rows"),
             sizes=("tokens", "experts", "chosen", "groups"),
         ),
         "experts": Contract(
@@ -24,6 +26,7 @@ FAMILY = Family(
                 "swiglu",
                 "clamped-glu",
                 "gpt-oss-glu",
+                "any-glu",
                 "bias",
                 "expert-map",
                 "scattered-map",
@@ -32,7 +35,7 @@ FAMILY = Family(
             ),
             sizes=("tokens", "experts", "chosen", "hidden", "width"),
             formats=("16-bit", "fp8-block", "fp8-row", "fp8-tensor", "mxfp4", "nvfp4"),
-            roundings=("quantized-activations", "fp4-activations"),
+            roundings=("quantized-activations", "fp4-activations", "16-bit-weights"),
         ),
     },
     hooks=("plan_experts", "pack_experts"),

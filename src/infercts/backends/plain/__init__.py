@@ -5,6 +5,7 @@ from infercts.backends.plain.delta import causal_conv, delta_rule
 from infercts.backends.plain.indexer import indexer_layer, indexer_logits, topk
 from infercts.backends.plain.indexer_writers import indexer_k_store, indexer_q_quantize
 from infercts.backends.plain.matmul import quantize, scaled_matmul
+from infercts.backends.plain.moe import experts, route
 from infercts.backends.plain.mxfp4 import mxfp4_quantize
 from infercts.backends.plain.sconv import sconv, sconv_seq_metadata
 from infercts.backends.plain.tokenwise import (
@@ -23,6 +24,7 @@ __all__ = [
     "add_rms_norm",
     "causal_conv",
     "delta_rule",
+    "experts",
     "gated_activation",
     "gated_add",
     "gated_norm",
@@ -36,6 +38,7 @@ __all__ = [
     "paged_attention",
     "quantize",
     "rope",
+    "route",
     "scaled_matmul",
     "sconv",
     "sconv_seq_metadata",
@@ -54,6 +57,7 @@ _WAITING: tuple[str, ...] = (
 )
 _WAITING += "kv_store", "latent_store"
 _WAITING += "delta_rule", "causal_conv"
+_WAITING += ("experts",)
 supports = {
     name: Scope(without=("graph",) * (name in _WAITING), opt_in=contract.opt_in)
     for name, contract in OPERATIONS.items()

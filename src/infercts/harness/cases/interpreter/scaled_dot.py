@@ -1,4 +1,7 @@
-"""tl.dot_scaled for Triton 3.6's interpreter, which has none. It is exact up to one rounding."""
+"""tl.dot_scaled, exact up to one rounding.
+
+Triton 3.6's interpreter has none, and later ones read NVFP4's scales as e8m0.
+"""
 
 from types import ModuleType
 from typing import Any
@@ -41,11 +44,11 @@ def _multiply(_: Any, *arguments: Any) -> Any:
 
 def install(interpreter: ModuleType) -> None:
     builder, semantic = interpreter.InterpreterBuilder, interpreter.TritonSemantic
-    if hasattr(builder, "create_dot_scaled"):
-        return
     dot_scaled = semantic.dot_scaled
 
     def with_constant_formats(self: Any, *arguments: Any) -> Any:
         return dot_scaled(self, *(tl.constexpr(x) if isinstance(x, str) else x for x in arguments))
 
-    builder.create_dot_scaled, semantic.dot_scaled = _multiply, with_constant_formats
+    if not hasattr(builder, "create_dot_scaled"):
+        semantic.dot_scaled = with_constant_formats
+    builder.create_dot_scaled = _multiply

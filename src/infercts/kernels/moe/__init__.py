@@ -1,0 +1,1 @@
+"""Routing, and experts that are grouped on the device."""

@@ -1,0 +1,93 @@
+# mypy: disable-error-code="no-untyped-def, untyped-decorator"
+"""The two ends of a step: sort the choices into tiles by expert, and sum each token's results.
+
+Choice c of token t is pair number t * chosen + c.
+"""
+
+import triton
+import triton.language as tl
+
+from infercts.kernels.hopper import follow_previous_kernel
+
+_CHOICES = "stride_ids_token stride_ids_choice stride_map has_map chosen"
+
+
+@triton.jit
+def _local_experts(ids, mask, expert_map, stride_map, has_map):
+    """Negative for a choice that adds nothing."""
+    expert = tl.load(ids, mask, other=-1)
+    if has_map:
+        expert = tl.load(expert_map + expert * stride_map, expert >= 0, other=-1)
+    return expert
+
+
+@triton.jit(do_not_specialize=f"ids expert_map {_CHOICES} pairs slots rows per_slot spare".split())
+def group(
+    ids, stride_ids_token: tl.int64, stride_ids_choice: tl.int64, expert_map, stride_map, has_map,
+    chosen, slot_experts, slot_pairs, pairs, slots, rows, per_slot, spare,
+    BLOCK: tl.constexpr, HOPPER: tl.constexpr,
+):  # fmt: skip
+    """A program lists one expert's pairs, `rows` to a slot. What is left over holds -1.
+
+    An expert owns a slot for each `per_slot` pairs and `spare` more. So it finds its slots by
+    counting the pairs of the experts before it, and waits for no other program.
+    """
+    follow_previous_kernel(HOPPER)
+    own, offs = tl.program_id(0), tl.arange(0, BLOCK)
+    counts = tl.zeros([BLOCK], tl.int32)
+    for first in range(0, pairs, BLOCK):
+        pair = first + offs
+        choice = ids + pair // chosen * stride_ids_token + pair % chosen * stride_ids_choice
+        expert = _local_experts(choice, pair < pairs, expert_map, stride_map, has_map)
+        counts += ((expert >= 0) & (expert < own)).to(tl.int32)
+    before = tl.sum(counts)
+    first_slot = before // per_slot + own * spare
+    slot_pairs += first_slot * rows
+
+    count = 0
+    for first in range(0, pairs, BLOCK):
+        pair = first + offs
+        choice = ids + pair // chosen * stride_ids_token + pair % chosen * stride_ids_choice
+        is_own = _local_experts(choice, pair < pairs, expert_map, stride_map, has_map) == own
+        tl.store(slot_pairs + count + tl.cumsum(is_own.to(tl.int32)) - 1, pair, is_own)
+        count += tl.sum(is_own.to(tl.int32))
+    used = tl.cdiv(count, rows)
+    tl.store(slot_pairs + count + offs, -1, count + offs < used * rows)
+
+    is_last = own == tl.num_programs(0) - 1
+    end_slot = tl.where(is_last, slots, (before + count) // per_slot + (own + 1) * spare)
+    for first in range(first_slot, end_slot, BLOCK):
+        slot = first + offs
+        tl.store(slot_experts + slot, tl.where(slot < first_slot + used, own, -1), slot < end_slot)
+
+
+@triton.jit(
+    do_not_specialize=(
+        f"ids expert_map {_CHOICES} weights stride_weights_token stride_weights_choice".split()
+    )
+)
+def combine(
+    ids, stride_ids_token: tl.int64, stride_ids_choice: tl.int64, expert_map, stride_map, has_map,
+    chosen, weights, stride_weights_token: tl.int64, stride_weights_choice: tl.int64,
+    results, stride_results, out, stride_out_token, stride_out_column, hidden,
+    CHOICES: tl.constexpr, COLUMNS: tl.constexpr, HOPPER: tl.constexpr,
+):  # fmt: skip
+    """Sums in fp32, in a fixed order. A dropped choice's weight and result may be NaN."""
+    follow_previous_kernel(HOPPER)
+    blocks = tl.cdiv(hidden, COLUMNS)
+    token = (tl.program_id(0) // blocks).to(tl.int64)
+    column = tl.program_id(0) % blocks * COLUMNS + tl.arange(0, COLUMNS)
+    ids += token * stride_ids_token
+    weights += token * stride_weights_token
+    total = tl.zeros([COLUMNS], tl.float32)
+    for first in range(0, chosen, CHOICES):
+        # Side by side, so that the loads of different choices do not wait for each other.
+        choice = first + tl.arange(0, CHOICES)[:, None]
+        places = ids + choice * stride_ids_choice
+        counts = _local_experts(places, choice < chosen, expert_map, stride_map, has_map) >= 0
+        weight = tl.load(weights + choice * stride_weights_choice, counts, other=0.0)
+        rows = results + (token * chosen + choice) * stride_results
+        result = tl.load(rows + column[None, :], counts & (column < hidden)[None, :], other=0.0)
+        total += tl.sum(weight * result.to(tl.float32), 0)
+    out += token * stride_out_token + column.to(tl.int64) * stride_out_column
+    tl.store(out, total.to(out.dtype.element_ty), column < hidden)

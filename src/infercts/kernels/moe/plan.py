@@ -1,0 +1,157 @@
+"""A step's tiles and scratch, from its shapes and the target. No tensor's contents are read."""
+
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import torch
+from torch import Tensor
+
+from infercts.kernels.arguments import ceil_div
+from infercts.kernels.device import active_target
+from infercts.kernels.moe.packing import STEP
+from infercts.kernels.moe.validate import check_step, storage_of
+from infercts.protocol import Allocator, Planning
+from infercts.protocol.matmul import FORMATS
+from infercts.protocol.moe import Experts
+from infercts.targets import Target
+
+Kind = Literal["plain", "fp8", "scaled", "unpacked"]
+_WIDEST_TILE, _VECTOR_BYTES = 256, 16
+
+
+@dataclass(frozen=True)
+class Tiles:
+    units: int  # rows of an expert's matrix
+    tokens: int
+    extra: int  # further tokens, so that a slot's size need not be a power of two
+    depth: int
+    warps: int
+    stages: int
+    band: int = 8
+    registers: int = 0
+
+    @property
+    def rows(self) -> int:
+        return self.tokens + self.extra
+
+
+@dataclass(frozen=True)
+class Prepared:
+    """Activations as `prepare` leaves them."""
+
+    values: Tensor
+    scales: Tensor | None
+
+
+@dataclass(frozen=True)
+class Plan:
+    shapes: tuple[object, ...]  # of the step that it was made for
+    kind: Kind
+    block: int  # columns that share a scale
+    is_aligned: bool
+    up: Tiles
+    down: Tiles
+    is_sparse: bool  # whether each pair has a slot, and most experts have no pair
+    slot_experts: Tensor  # int32 [slots]
+    slot_pairs: Tensor  # int32 [slots, rows of a tile]
+    h: Tensor  # [pairs, width and padding]
+    results: Tensor  # [pairs, hidden and padding]
+    prepared_x: Prepared | None
+    prepared_h: Prepared | None
+
+
+def plan_experts(x: Tensor, layer: Experts, ids: Tensor, planning: Planning) -> Plan:
+    """One plan serves every step and layer of the same shapes, formats and alignment."""
+    check_step(x, layer, ids)
+    return make_plan(x, layer, ids, planning.target, planning.workspace)
+
+
+def shapes_of(x: Tensor, layer: Experts, ids: Tensor) -> tuple[object, ...]:
+    types = x.dtype, x.device, *storage_of(layer.down), layer.input_scales is None
+    return *ids.shape, *layer.down.shape, *types, _all_aligned(x, layer)
+
+
+def make_plan(
+    x: Tensor,
+    layer: Experts,
+    ids: Tensor,
+    target: Target | None,
+    allocate: Allocator,
+    tiles: Any = None,
+) -> Plan:
+    (experts, hidden, width), pairs = layer.down.shape, ids.numel()
+    kind, block = _kind(layer, target)
+    among = experts if layer.expert_map is None else max(len(layer.expert_map), 1)
+    is_aligned = _all_aligned(x, layer)
+    up, down = tiles or [_tiles(kind, pairs / among, is_aligned, target)] * 2
+    slots = min(pairs, pairs // up.rows + experts)
+
+    def prepared(rows: int, size: int) -> Prepared | None:
+        if isinstance(layer.down, Tensor):
+            return None
+        size = ceil_div(size, STEP) * STEP
+        if kind == "unpacked":
+            return Prepared(allocate((rows, size), torch.bfloat16), None)
+        values = allocate((rows, size // (1 + (kind == "scaled"))), layer.down.values.dtype)
+        return Prepared(values, allocate((rows, size // block), layer.down.scales.dtype))
+
+    def padded(size: int, multiple: int, dtype: torch.dtype) -> Tensor:
+        return allocate((pairs, ceil_div(size, multiple) * multiple), dtype)
+
+    return Plan(
+        shapes=shapes_of(x, layer, ids),
+        kind=kind,
+        block=block,
+        is_aligned=is_aligned,
+        up=up,
+        down=down,
+        is_sparse=slots == pairs,
+        slot_experts=allocate((slots,), torch.int32),
+        slot_pairs=allocate((slots, up.rows), torch.int32),
+        h=padded(width, STEP, torch.bfloat16 if kind == "unpacked" else x.dtype),
+        results=padded(hidden, _WIDEST_TILE, x.dtype),
+        prepared_x=prepared(len(x), hidden),
+        prepared_h=None if kind == "unpacked" else prepared(pairs, width),
+    )
+
+
+def _kind(layer: Experts, target: Target | None) -> tuple[Kind, int]:
+    if isinstance(layer.down, Tensor):
+        return "plain", 0
+    form = FORMATS[layer.down.format]
+    if form.element != "e2m1" or form.columns is None:
+        return "fp8", STEP
+    is_native = target is not None and target.fp4_dot == "scaled"
+    if form.scale == "e4m3":  # only NVIDIA has the instruction, and Triton emulates it on no card
+        runs_on = getattr(active_target(), "arch", 120)
+        is_native &= target is not None and not target.is_amd and str(runs_on).startswith("12")
+        is_native &= layer.input_scales is not None
+    return "scaled" if is_native else "unpacked", form.columns
+
+
+def _tiles(kind: Kind, expected: float, is_aligned: bool, target: Target | None) -> Tiles:
+    """`expected` is the rows that an expert gets if all get equally many."""
+    depth = 64 if kind == "plain" else STEP
+    if not is_aligned:  # each element then has its own address, which takes registers
+        return Tiles(64, 16, 0, depth, 4, 2)
+    if target is None or target.arch != "sm_90":
+        tokens = 16 if expected <= 10 else 32 if expected <= 24 else 64
+        return Tiles(64, tokens, 0, depth, 4, 2 if target is None or target.is_amd else 3)
+    if expected <= 10:
+        return Tiles(128 if kind == "unpacked" else 64, 16, 0, STEP, 4, 4)
+    if kind == "plain" and expected > 80:
+        return Tiles(256, 128, 0, depth, 8, 4)
+    return Tiles(128, 64, 0, depth, 4, 3)
+
+
+def _is_aligned(tensor: Tensor) -> bool:
+    """Whether its rows are whole vectors."""
+    counts = *tensor.stride()[:-1], tensor.shape[-1]
+    offsets = tensor.data_ptr(), *(count * tensor.element_size() for count in counts)
+    return tensor.stride(-1) == 1 and not any(offset % _VECTOR_BYTES for offset in offsets)
+
+
+def _all_aligned(x: Tensor, layer: Experts) -> bool:
+    """Only 16-bit weights are multiplied by x as it is."""
+    stored = [m if isinstance(m, Tensor) else m.values for m in (layer.gate_up, layer.down)]
+    return all(map(_is_aligned, stored + [x] * isinstance(layer.down, Tensor)))

@@ -1,0 +1,136 @@
+"""One layer of experts: its arithmetic in each format, and what engines hand it."""
+
+import pytest
+
+from infercts.protocol import Condition
+from suite.common.operation import check
+from suite.common.properties import matches_the_oracle, property_test, seeded_test
+from suite.moe.case import FORMATS, GLUS
+from suite.moe.case import ExpertsCase as Case
+from suite.moe.operations import EXPERTS
+from suite.naming import named
+
+pytestmark = pytest.mark.moe
+
+NEAR = Case(off=(Condition.HUGE_OFFSETS,))
+# With one choice, an output is a single h, however small.
+SELECTOR = NEAR.but(pattern="selector", tokens=20, experts=2, chosen=1)
+MAIN_FORMATS = ("16-bit", "fp8-block", "mxfp4", "nvfp4")
+
+each_format = pytest.mark.parametrize("format", FORMATS)
+each_main_format = pytest.mark.parametrize("format", MAIN_FORMATS)
+
+
+@each_format
+def test_lattice(rig, format):
+    check(rig, EXPERTS, Case(format=format))
+
+
+@each_format
+def test_every_code_and_scale(rig, format):
+    check(rig, EXPERTS, SELECTOR.but(format=format))
+
+
+@each_format
+def test_dense_random_input(rig, format):
+    check(rig, EXPERTS, NEAR.but(format=format, pattern="normal"))
+
+
+@each_main_format
+@named("glu", GLUS)
+def test_glu(rig, glu, format):
+    """The curve, and both limits. The gate has none below."""
+    check(rig, EXPERTS, SELECTOR.but(format=format, glu=glu, gain=2.0))
+
+
+@each_main_format
+@pytest.mark.parametrize("pattern", ["lattice", "selector"])
+def test_biases(rig, pattern, format):
+    """The first comes before the limit, and the second before the routing weight."""
+    case = NEAR.but(format=format, pattern=pattern, bias=True)
+    has_limit = "gpt-oss-glu" not in rig.scope("experts").without
+    check(rig, EXPERTS, case.but(glu=GLUS["gpt-oss-glu"]) if has_limit else case)
+
+
+@each_main_format
+@pytest.mark.parametrize("pattern", ["lattice", "selector"])
+def test_fp16(rig, pattern, format):
+    check(rig, EXPERTS, NEAR.but(format=format, pattern=pattern, dtype="float16"))
+
+
+@each_main_format
+@named(
+    "changes",
+    {
+        "exp-overflows": {"gain": 32.0},
+        "h-past-fp16": {"gain": 256.0},
+        "small-h": {"gain": 2.0**-4},
+        "large-x-and-small-scales": {"shift": 20},
+        "small-x-and-large-scales": {"shift": -8},
+    },
+)
+def test_range(rig, changes, format):
+    check(rig, EXPERTS, SELECTOR.but(format=format, dtype="bfloat16", **changes))
+
+
+@each_main_format
+@named("sizes", {"gate-up": (1024, 128), "down": (128, 1024)})
+def test_sums_are_kept_in_fp32(rig, sizes, format):
+    case = NEAR.but(format=format, pattern="climbing", tokens=3, experts=1, chosen=1)
+    check(rig, EXPERTS, case.but(hidden=sizes[0], width=sizes[1]))
+
+
+@named(
+    "case",
+    {
+        "no-tokens": NEAR.but(tokens=0, off=(Condition.PADDING,)),
+        "only-padding": NEAR.but(tokens=0),
+        "one-token": NEAR.but(tokens=1, off=(Condition.PADDING,)),
+        "one-expert": NEAR.but(experts=1, chosen=1),
+        "all-are-chosen": NEAR.but(chosen=4),
+        "all-choose-alike": NEAR.but(tokens=40, load="same"),
+        "22-choices": NEAR.but(tokens=2, experts=24, chosen=22),
+        "zero-and-negative-weights": NEAR.but(pattern="selector", signed_weights=True),
+        "nothing-on-this-card": NEAR.but(expert_map="range", load="elsewhere"),
+        "more-choices-than-experts-here": NEAR.but(experts=2, chosen=5, expert_map="range"),
+        "ids-past-8-bits": NEAR.but(expert_map="scattered", cards=130, chosen=8),
+        "dropped-choices-with-a-map": NEAR.but(
+            expert_map="range", cards=2, dropped=True, bias=True
+        ),
+    },
+)
+def test_choices(rig, case):
+    check(rig, EXPERTS, case)
+
+
+@each_main_format
+def test_bias_of_an_expert_elsewhere_is_left_out(rig, format):
+    check(rig, EXPERTS, NEAR.but(format=format, expert_map="range", bias=True))
+
+
+@named(
+    "case",
+    {
+        "down": Case(far="down"),
+        "scales": Case(far="scales", format="fp8-block"),
+        "x": Case(far="x", off=(Condition.PADDING,)),
+        "x-to-quantize": Case(far="x", format="fp8-block", off=(Condition.PADDING,)),
+        "out": Case(far="out", off=(Condition.PADDING,)),
+    },
+)
+def test_huge_offsets(rig, case):
+    check(rig, EXPERTS, case)
+
+
+@each_main_format
+@pytest.mark.parametrize("condition", ["odd-strides", "unmapped-edges", "reuse"])
+def test_condition_with_every_operand(rig, condition, format):
+    """Scales of rows that pad a tile: https://github.com/ROCm/aiter/issues/5769"""
+    without = rig.scope("experts").without
+    case = Case(format=format, tokens=5, experts=3, also=(Condition(condition),))
+    case = case.but(bias="bias" not in without, off=(Condition.PADDING, Condition.GRAPH))
+    check(rig, EXPERTS, case if "expert-map" in without else case.but(expert_map="range", cards=2))
+
+
+test_seeded = seeded_test(EXPERTS, 12)
+test_any_step_matches_the_oracle = property_test(matches_the_oracle(EXPERTS))

@@ -1,0 +1,4 @@
+smoke:
+- test_experts.py::test_lattice[*]
+slow:
+- test_sizes.py
