@@ -1,7 +1,10 @@
 """Turns the plugin on, and sets how much Hypothesis explores."""
 
-from hypothesis import HealthCheck, Phase, settings
-from hypothesis.internal.conjecture import providers
+from infercts.harness.session.importing import without_assertion_rewriting
+
+with without_assertion_rewriting():
+    from hypothesis import HealthCheck, Phase, settings, strategies  # noqa: F401
+    from hypothesis.internal.conjecture import providers
 
 pytest_plugins = ["infercts.harness.session.plugin"]
 

@@ -146,6 +146,10 @@ def _entry_bytes(cache, head_size=128):
     return head_size + 4 if cache == "fp8" else head_size // 2 + head_size // 32
 
 
+def _group(operation, cache):
+    return f"{operation}-fp8" if cache == "fp8" else None
+
+
 def topk(rows, width, k, **must_reach):
     """The rows' lengths are spread over the upper half of the width."""
     lengths = tuple(width - row * 7919 % (width // 2) for row in range(rows))
@@ -165,20 +169,21 @@ def scoring(
     keys = requests * end * _entry_bytes(cache, head_size)
     written = requests * new * k if k else scores
     work = Work(keys + 4 * written, scores * 2 * heads * head_size, cache.removeprefix("mx"))
-    return Workload(case, work, TimedScoring, must_reach)
+    group = _group(case.operation, cache)
+    return Workload(case, work, TimedScoring, must_reach, group)
 
 
 def k_store(tokens, cache="mxfp4", **must_reach):
     case = StoreCase(requests=((tokens, tokens),), head_size=128, cache=cache)
     work = Work(tokens * (_ROW_BYTES + _TABLE_BYTES + 16 + _entry_bytes(cache)))
-    return Workload(case, work, None, must_reach)
+    return Workload(case, work, None, must_reach, _group("indexer_k_store", cache))
 
 
 def q_quantize(tokens, cache="mxfp4", turns="last-pairs", **must_reach):
     case = QueryCase(requests=((tokens, tokens),), head_size=128, cache=cache, turns=turns)
     written = 128 if cache == "fp8" else _entry_bytes(cache)
     work = Work(tokens * (MODEL_HEADS * (_ROW_BYTES + written + 8) + _TABLE_BYTES))
-    return Workload(case, work, TimedQueries, must_reach)
+    return Workload(case, work, TimedQueries, must_reach, _group("indexer_q_quantize", cache))
 
 
 def quantize(rows):

@@ -1,5 +1,6 @@
 """The card's own limits, and the floor that they set for a piece of work."""
 
+import json
 from functools import cache, partial
 
 import torch
@@ -47,12 +48,23 @@ def unit_on(card, operands):
     return operands if has_own[operands] else "bf16"
 
 
-def ceilings(card, work):
-    """The card's rates, and the floor that they set for this work, as a case's figures."""
-    (launch, read), unit = _launch_and_read(), unit_on(card, work.unit)
-    rates = {"bf16": _teraflops(torch.bfloat16)}
+def ceilings(card, work, folder=None):
+    """The card's rates, and the floor that they set for this work, as a case's figures.
+
+    Runs that share a folder measure each rate once between them.
+    """
+
+    def once(name, measure, *arguments):
+        if folder is None:
+            return measure(*arguments)
+        if not (path := folder / f"{name}.json").exists():
+            path.write_text(json.dumps(measure(*arguments)))
+        return json.loads(path.read_text())
+
+    (launch, read), unit = once("memory", _launch_and_read), unit_on(card, work.unit)
+    rates = {"bf16": once("bf16", _teraflops, torch.bfloat16)}
     if unit != "bf16":
-        rates["fp8"] = _teraflops(getattr(torch, f"float8_{card.fp8}"))
+        rates["fp8"] = once("fp8", _teraflops, getattr(torch, f"float8_{card.fp8}"))
         rates[unit] = rates["fp8"] * (_FP4_TO_FP8 if unit == "fp4" else 1)
     busy = max(work.moved_bytes / read, work.operations / rates[unit])
     figures = {"launch_microseconds": launch, "read_terabytes_a_second": read}

@@ -8,7 +8,7 @@ def pytest_generate_tests(metafunc):
     parameters = []
     for operation in OPERATIONS.values():
         workloads = dict(operation.workloads)
-        for model in run.models if is_timed else ():
+        for model in run.models if is_timed or metafunc.config.option.command == "bench" else ():
             workloads |= {
                 f"{model.name}-{x}": load for x, load in operation.workloads_of_model(model)
             }

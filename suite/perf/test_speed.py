@@ -33,6 +33,7 @@ def as_timed(operation, workload):
 
 def test_result(rig, operation, workload):
     """Beside other cases, so a `perf` case finds its kernels built."""
+    rig.group = workload.group or operation.name
     check(rig, *as_timed(operation, workload))
 
 
@@ -58,13 +59,14 @@ def warm_launches(rig, operation, workload):
 
 @pytest.mark.perf
 def test_speed(request, rig, operation, workload):
-    measure(rig, operation, workload, request.config.stash[RUN].speed_record(request.node.nodeid))
+    record = request.config.stash[RUN].speed_record(request.node.nodeid)
+    measure(rig, operation, workload, record, request.config.option.ceilings)
 
 
-def measure(rig, operation, workload, record):
+def measure(rig, operation, workload, record, ceilings_folder=None):
     test_result(rig, operation, workload)
     card = rig.machine.card.target
-    rig.figures |= rig.when_there_is_room(lambda: ceilings(card, workload.work))
+    rig.figures |= rig.when_there_is_room(lambda: ceilings(card, workload.work, ceilings_folder))
     allowed = rig.setup.backend.allowed(operation.name, workload.case.conditions)
     captured = rig.figures["in_a_graph"] = Condition.GRAPH in allowed
     launches = rig.when_there_is_room(lambda: warm_launches(rig, operation, workload))

@@ -10,24 +10,20 @@ import typer
 from infercts.backends import DEFAULT_BACKEND
 from infercts.cli import run_options as shared
 from infercts.cli.each_device import visible_cards
-from infercts.cli.launch import launch, opening
-from infercts.cli.resuming import job_in
-from infercts.cli.suite_process import Job
+from infercts.cli.timing import time_backends
 from infercts.errors import InputError
 from infercts.results import speed_table
-from infercts.results.journal import Event, Planned
-from infercts.results.records import Result
 from infercts.results.verdict import BAD_USAGE, UNFINISHED
 
 
 def bench(
     pytest_args: Annotated[
         list[str] | None,
-        typer.Argument(metavar="[-- PYTEST ARGS]", help="Passed on; -k narrows the run."),
+        typer.Argument(metavar="[-- PYTEST ARGS]", help="Passed on; -k and -m narrow the run."),
     ] = None,
     backend: Annotated[
         list[str] | None,
-        typer.Option(help="The kernels to time. Repeat it to see several side by side."),
+        typer.Option(help="The kernels to time. Repeat it to compare the first with the others."),
     ] = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
     out: Annotated[
@@ -47,34 +43,21 @@ def bench(
     options = shared.for_pytest(
         model=model, tp=tp, kv_dtype=kv_dtype, max_len=max_len, page_size=page_size
     )
-    results = []
-    if visible_cards()[0]:
-        for number, name in enumerate(backends, 1):
-            folder = out / str(number) if out and backends[1:] else out
-            results.append(_run(name, options + (pytest_args or []), folder))
-    else:
+    endings = time_backends(backends, options + (pytest_args or []), out)
+    results = [ending.result for ending in endings]
+    if not any(stack.device for it in results for stack in it.all_stacks) and (
+        all(ending.status != BAD_USAGE for ending in endings) or not visible_cards()[0]
+    ):
         print("There is no GPU that torch can use, so nothing is timed.", file=sys.stderr)
-    if as_json:
+        results, endings = [], []
+    refused = [ending.result for ending in endings if ending.status == BAD_USAGE]
+    if as_json and not (refused and len(refused) == len(results)):
         print(json.dumps(speed_table.as_record(results), indent=1))
-    elif results:
+    elif len(results) > len(refused):
         print(*speed_table.as_lines(results), sep="\n")
+    if refused:
+        raise InputError("; ".join(dict.fromkeys(x for it in refused for x in it.problems)))
     if any(case.outcome.is_failure for result in results for case in result.cases):
         raise typer.Exit(1)
     if not results or any(map(speed_table.left_undone, results)):
         raise typer.Exit(UNFINISHED)
-
-
-def _run(backend: str, options: list[str], folder: Path | None) -> Result:
-    """In a process of its own, since two libraries may not load side by side."""
-    print(f"Timing {backend}", file=sys.stderr, flush=True)
-    own = [f"--backend={backend}", "-m", "perf", "-p", "xdist", "-n", "1"]
-    job = Job(opening("bench", backend), [*own, *options, "--command=bench"], objection=_if_empty)
-    ending = launch(folder, lambda folder: job_in(folder, job), quiet=True)
-    print(*ending.notes, sep="\n", file=sys.stderr)
-    if ending.status == BAD_USAGE:
-        raise InputError("; ".join(ending.result.problems))
-    return ending.result
-
-
-def _if_empty(event: Event) -> str | None:
-    return "no workload is selected" if isinstance(event, Planned) and not event.cases else None

@@ -4,6 +4,7 @@ This process never loads a backend or a GPU library, so nothing that they do can
 status, or keep it from writing the result.
 """
 
+import fcntl
 import json
 import os
 import selectors
@@ -42,6 +43,7 @@ _START = "from infercts.harness.session.main import main; main(int(sys.argv[2]),
 _USAGE_ERROR, _ORDERLY = 4, (0, 1, 5)  # pytest's statuses: passed, failed and nothing selected
 _GRACE_SECONDS = 5  # to end once it is done or told to, since a runtime may hang at shutdown
 _MOST_STDERR = 4000
+_PIPE_BYTES = 2**20  # so that the workers go on while this process rewrites the result
 _SIGNALS = signal.SIGINT, signal.SIGTERM, signal.SIGHUP
 
 
@@ -76,6 +78,8 @@ class SuiteProcess:
         job = self.job
         self.pipe, write_end = os.pipe()
         os.set_blocking(self.pipe, False)
+        with suppress(AttributeError, OSError):  # only Linux has it, and up to a limit
+            fcntl.fcntl(self.pipe, fcntl.F_SETPIPE_SZ, _PIPE_BYTES)
         resources.callback(os.close, self.pipe)
         self._stderr = resources.enter_context(tempfile.TemporaryFile())  # noqa: SIM115
         scratch = resources.enter_context(tempfile.TemporaryDirectory(prefix="infercts-"))
@@ -231,6 +235,7 @@ def run_all(
     processes: Sequence[SuiteProcess],
     caught: list[int],
     show: Callable[[SuiteProcess, Event], None] = lambda *_: None,
+    ended: Callable[[SuiteProcess], None] = lambda _: None,
 ) -> None:
     """Side by side, until all have ended. `caught` comes from `catching_signals`."""
     with ExitStack() as resources:
@@ -253,3 +258,4 @@ def run_all(
                 if has_ended:
                     selector.unregister(process.pipe)
                     running.remove(process)
+                    ended(process)

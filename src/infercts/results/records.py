@@ -182,6 +182,7 @@ class Case(Struct, kw_only=True, omit_defaults=True):
     operation: str | None = None  # None for a case that calls no backend
     traits: dict[str, str] = {}  # of a crossing: its class on each of the operation's axes
     crossed: Combinations | None = None  # of a crossing: all that the backend's scope has
+    group: str | None = None  # of a workload, within which its speed is summed up
     inputs: str = ""  # its features, sizes and fields; kept only where they may explain a failure
     failure: FailureKind | None = None
     clues: Clues | None = None

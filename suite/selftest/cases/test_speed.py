@@ -8,7 +8,7 @@ import msgspec
 import pytest
 import torch
 
-from infercts.cli import bench
+from infercts.cli.timing import Gate, time_backends
 from infercts.errors import InputError
 from infercts.harness.cases.machine import Machine
 from infercts.harness.cases.rig import CaseFailure
@@ -17,6 +17,7 @@ from infercts.models.shapes import Attention as Layer
 from infercts.models.shapes import Convolution as Stream
 from infercts.models.shapes import Indexer, Shapes
 from infercts.results import speed_table
+from infercts.results.journal import Finished, Planned
 from infercts.results.records import Selection
 from infercts.results.speed import read_records
 from infercts.targets import target_named
@@ -49,6 +50,8 @@ _MIXED = AttentionCase(requests=((1, 70), (5, 33)), heads=(4, 2), head_size=128)
         ),
         "logits": ("indexer_logits", indexer.scoring(2, 2, 130)),
         "layer": ("indexer_layer", indexer.scoring(1, 9, 130, k=8)),
+        "logits-fp8": ("indexer_logits", indexer.scoring(2, 2, 130, cache="fp8")),
+        "q-quantize-fp8": ("indexer_q_quantize", indexer.q_quantize(32, "fp8", "first-halves")),
         "topk": ("topk", indexer.topk(4, 300, 8)),
         "quantize": ("mxfp4_quantize", indexer.quantize(64)),
         "k-store": ("indexer_k_store", indexer.k_store(256)),
@@ -60,7 +63,7 @@ _MIXED = AttentionCase(requests=((1, 70), (5, 33)), heads=(4, 2), head_size=128)
 def test_right_backend_passes_and_an_idle_one_fails(rig_with, kind):
     rig, (name, workload) = rig_with("torch"), kind
     perf.test_result(rig, OPERATIONS[name], workload)
-    rig.backend = SimpleNamespace(**{name: lambda *_: None})
+    rig.backend = SimpleNamespace(**{name: lambda *_, **__: None})
     with pytest.raises(CaseFailure, match=r"not finite|differ|must come|out of bounds"):
         perf.test_result(rig, OPERATIONS[name], workload)
 
@@ -130,9 +133,11 @@ def test_time_of_under_two_launches_is_held_to_no_record(took, fails):
     assert bool(limits.objection(figures, {"microseconds": 0.7}, None)) == fails
 
 
-def timed(microseconds):
+def timed(microseconds, workload="one", group="first"):
     figures = {"microseconds": microseconds, "noise_microseconds": 1, "floor_microseconds": 30}
-    return made_up.case(id="a.py::test_speed[one]", figures=figures | {"in_a_graph": 1})
+    return made_up.case(
+        id=f"a.py::test_speed[{workload}]", group=group, figures=figures | {"in_a_graph": 1}
+    )
 
 
 def test_baseline_serves_its_own_backend_and_card(tmp_path):
@@ -154,13 +159,56 @@ def test_record_does_not_bind_a_rehearsal_on_its_card(pytestconfig, named, is_he
     assert run.speed_record("case") == (record if is_held else None)
 
 
-def test_backends_stand_side_by_side():
-    wrong = made_up.case("failed", "a.py::test_speed[one]", reason="off by one")
-    results = [made_up.result(case) for case in (timed(40), timed(60), wrong)]
-    lines = speed_table.as_lines(results)
-    assert " ".join(lines[2].split()) == "one 30.0 40.0 ± 1.0 ( 75%) 60.0 ± 1.0 ( 50%) WRONG"
-    assert lines[-1] == "off by one"
-    assert speed_table.as_record(results)["runs"][1]["workloads"][0]["microseconds"] == 60
+def run_of(backend, *cases):
+    return made_up.result(*cases, stack=made_up.stack(backend=backend))
+
+
+def test_first_backend_is_compared_with_each_workloads_fastest_peer():
+    lacks = made_up.case("out-of-scope", "a.py::test_speed[one]")
+    wrong = made_up.case("failed", "a.py::test_result[two]", reason="off by one")
+    results = [
+        run_of("own", timed(40), timed(60, "two"), timed(30, "three"), timed(60, "four", "next")),
+        run_of("slow", timed(160), timed(30, "two")),
+        run_of("quick", lacks, wrong, timed(1, "two")),
+    ]
+    lines = [" ".join(line.replace("|", "").split()) for line in speed_table.as_lines(results)]
+    assert [line for line in lines[1:] if line and "---" not in line] == [
+        "first Floor own Of the floor slow quick Ratio",
+        "one 30.0 40.0 ± 1.0 75% 160.0 ± 1.0 - 4.00",
+        "two 30.0 60.0 ± 1.0 50% 30.0 ± 1.0 WRONG 0.50",
+        "three 30.0 30.0 ± 1.0 100% - - -",
+        "next Floor own Of the floor",
+        "four 30.0 60.0 ± 1.0 50%",
+        "Group Of the floor Compared Mean ratio Worst ratio Fastest peers",
+        "first 72% 2 of 3 1.41 0.50 slow",
+        "next 50% 0 of 1 - - -",
+        *lines[-3:-1],
+        "quick: off by one",
+    ]
+    record = speed_table.as_record(results)
+    assert record["runs"][1]["workloads"][0]["microseconds"] == 160
+    assert [row["ratio"] for row in record["groups"][0]["workloads"]] == [4, 0.5, None]
+
+
+def test_timing_waits_until_every_backend_has_built_or_ended(tmp_path):
+    gate = Gate(path := tmp_path / "ready", ["quick", "slow", "dead"])
+    check, timing = (made_up.case("not-run", f"a.py::test_{x}[one]") for x in ("result", "speed"))
+    for process in "quick", "slow":
+        gate.hear(process, Planned([check, timing], False))
+    gate.hear("quick", Finished(check))
+    gate.leave("dead")
+    assert not path.exists()
+    gate.hear("slow", Finished(check))
+    assert path.exists()
+
+
+def test_runs_that_share_a_folder_measure_the_card_once(monkeypatch, tmp_path):
+    floors = []
+    for launch in 1, 2:
+        monkeypatch.setattr(ceilings, "_launch_and_read", lambda launch=launch: (launch, 3))
+        monkeypatch.setattr(ceilings, "_teraflops", lambda _: 1000)
+        floors.append(ceilings.ceilings(target_named("sm90"), Work(0), tmp_path))
+    assert [figures["floor_microseconds"] for figures in floors] == [1, 1]
 
 
 def test_workload_that_had_no_room_is_named():
@@ -174,16 +222,28 @@ def test_workload_that_had_no_room_is_named():
 def test_mistyped_option_leaves_the_baseline_in_place(tmp_path):
     (tmp_path / "result.json").write_text("earlier")
     with pytest.raises(InputError, match="--no-such-option"):
-        bench._run("torch", ["--no-such-option"], tmp_path)
+        time_backends(["torch"], ["--no-such-option"], tmp_path)
     assert [path.read_text() for path in tmp_path.iterdir()] == ["earlier"]
 
 
 @pytest.mark.slow
 def test_bench_times_nothing_without_a_gpu(shell):
     finished = shell("infercts", "bench", "--json")
-    said, _, printed = finished.stdout.partition("\n")
+    said, _, printed = finished.stdout.partition("nothing is timed.\n")
     assert (finished.returncode, json.loads(printed)["runs"]) == (10, [])
     assert "no GPU" in said
+
+
+@pytest.mark.slow
+def test_bench_times_backends_in_turn_once_all_are_ready(shell, monkeypatch, tmp_path):
+    monkeypatch.setenv("INFERCTS_DOUBLE", "rtx5080")
+    backends = [f"--backend={name}" for name in ("torch", "infercts.backends.plain", "no_such")]
+    plugins = [f"-psuite.selftest.workers.{name}" for name in ("machines", "fake_timing")]
+    finished = shell("infercts", "bench", *backends, "--", *plugins, "-k", "metadata and x1")
+    assert "| sconv_seq_metadata |          25% |   2 of 2 |       1.50 |" in finished.stdout
+    assert (finished.returncode, "no_such cannot run" in finished.stdout) == (2, True)
+    noted = list(map(json.loads, (tmp_path / "noted").read_text().splitlines()))
+    assert noted[8:] == ["timed", "ceilings", "ended", *["timed", "ended"] * 3]
 
 
 @pytest.mark.silicon

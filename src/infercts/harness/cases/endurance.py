@@ -19,6 +19,7 @@ from infercts.protocol import Condition
 from infercts.targets.detect import Card
 
 BATCH_LAUNCHES, _BATCH_LAUNCHES_ON_CPU = 256, 2
+_LAUNCHES_A_PLAN = 16  # while other workers wait, since a plan can take ten launches' time
 SPANS = 4  # into which a run is cut, with a reading of the memory after each
 Readings = dict[str, int]  # bytes in use, by who counts them
 
@@ -116,9 +117,15 @@ class Endurance:
         """Plain launches on a card that no other worker uses, whose free memory must not shrink."""
         step, each = next(iter(steps(stage))), -(-least // SPANS)
         readings: list[Readings] = []
+        planned: list[torch.Tensor] = []  # the workspaces, which a launch may use up
         for count in 1, *[each] * SPANS:
-            for _ in range(count):
-                step.launch(step.plan())
+            for launch in range(count):
+                if self.plans_anew or launch % _LAUNCHES_A_PLAN == 0:
+                    plan = step.plan()
+                    planned = planned or [x.clone() for x in stage.workspaces()]
+                elif planned:
+                    torch._foreach_copy_(stage.workspaces(), planned)
+                step.launch(plan)
             self._read_memory(readings, has_card_alone=True)
             self.still_alive()
         self.tally.launches += each * SPANS

@@ -61,6 +61,7 @@ class Rig:
         # For the case's record.
         self.operation: str | None = None
         self.traits: dict[str, str] = {}  # a crossing's class on each axis
+        self.group: str | None = None  # of a timed workload
         self.crossed: Combinations | None = None
         self.inputs = ""  # of the case that was checked last
         self.evidence = Evidence.SILICON if setup.machine.card else Evidence.CPU

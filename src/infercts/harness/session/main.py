@@ -1,5 +1,6 @@
 """The process in which a command runs pytest. It reports through a pipe, and writes no result."""
 
+import atexit
 import ctypes
 import faulthandler
 import importlib.util
@@ -14,6 +15,7 @@ from pathlib import Path
 from packaging.version import Version
 
 from infercts.harness.session import events, interrupts
+from infercts.harness.session.exiting import exit_at_once
 from infercts.provenance import KIT
 from infercts.results.journal import Broke, Closed, Problem
 
@@ -47,6 +49,7 @@ def main(pipe: int, arguments: list[str]) -> None:
         events.send(Broke(traceback.format_exc()))
     else:
         events.send(Closed(int(status)))
+        atexit.register(exit_at_once)
 
 
 def _problem_with_torch() -> str | None:

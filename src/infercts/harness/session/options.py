@@ -28,7 +28,8 @@ MARKERS = {
     "unpinned": "must pass, but depends on a file or a card that not every user has",
 }
 # Options by which a command tells the plugin what it is.
-PRIVATE = "--command", "--finished", "--quick-without-gpu", "--example-of"
+PRIVATE: tuple[str, ...] = "--command", "--finished", "--quick-without-gpu", "--example-of"
+PRIVATE += "--runs", "--alone-after", "--ceilings", "--testrunuid"
 
 
 def add_options(parser: pytest.Parser) -> None:
@@ -63,5 +64,10 @@ def add_options(parser: pytest.Parser) -> None:
     add("--pin-must-pass", action="store_true", help="rewrite the pinned must-pass lists")
     for private in "--command", "--target", "--shard", "--finished":
         add(private, help=SUPPRESS)
+    # `infercts bench` has so many runs on one card. Their timed cases wait until a file exists,
+    # and keep the card's measured limits in a folder.
+    add("--runs", type=int, default=1, help=SUPPRESS)
+    add("--alone-after", help=SUPPRESS)
+    add("--ceilings", type=Path, help=SUPPRESS)
     repeatable("--example-of", "JSON", SUPPRESS)
     add("--quick-without-gpu", action="store_true", help=SUPPRESS)

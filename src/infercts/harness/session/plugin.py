@@ -1,5 +1,6 @@
 """The pytest plugin: it reads the options, and registers the parts that this process needs."""
 
+import atexit
 import dataclasses
 import gc
 import json
@@ -17,6 +18,7 @@ from infercts.harness.cases.resources import cores
 from infercts.harness.cases.rig import Rig
 from infercts.harness.session import events, other_plugins, pinning, reports, selecting
 from infercts.harness.session.asking import check_markers
+from infercts.harness.session.exiting import exit_at_once
 from infercts.harness.session.options import MARKERS, add_options
 from infercts.harness.session.recorder import Recorder
 from infercts.harness.session.rerun import rerun_command
@@ -61,7 +63,8 @@ def pytest_internalerror(excrepr: object) -> None:
 def pytest_xdist_auto_num_workers(config: pytest.Config) -> int:
     if _run(config).obstacle():
         return 0
-    usual = placement.usual_workers(placement.visible_gpus())
+    gpus = placement.used_by(config.option.command, placement.visible_gpus())
+    usual = max(1, placement.usual_workers(gpus) // config.option.runs)
     return min(usual, len(config.option.case) or usual)
 
 
@@ -89,12 +92,14 @@ def pytest_configure(config: pytest.Config) -> None:
         return
     run, register = _run(config), config.pluginmanager.register
     gc.freeze()  # or each full collection would walk all of torch's objects
-    config.add_cleanup(gc.unfreeze)  # Triton's bindings report what is still frozen as leaked
+    if not (worker_input(config) or events.is_connected()):  # those end in `exit_at_once`
+        config.add_cleanup(gc.unfreeze)  # Triton's bindings report what is still frozen as leaked
     register(selecting)
     register(reports)
     if given := worker_input(config):
         torch.set_num_threads(max(1, cores() // given["neighbours"]))
         register(Containment(run))
+        atexit.register(exit_at_once)
         return
     if config.option.pin_must_pass:
         pinning.check_usage(run)

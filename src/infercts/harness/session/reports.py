@@ -132,7 +132,7 @@ def _add_facts(case: Case, item: pytest.Item, rig: Rig | None) -> None:
     if rig:
         figures.update(rig.figures)
         case.bound_used, case.traits, case.inputs = rig.bound_used, rig.traits, rig.inputs
-        case.crossed = rig.crossed
+        case.crossed, case.group = rig.crossed, rig.group
         case.builds = [
             msgspec.structs.replace(build, problem=build.problem and bounded(build.problem))
             for build in rig.builds

@@ -8,20 +8,20 @@ import pytest
 from infercts.harness.session import pinning
 from infercts.harness.session.asking import SUBJECTS
 from infercts.harness.session.run import RUN, Run
-from infercts.harness.workers.containment import ALONE, PLAN
+from infercts.harness.workers.containment import PLAN, phase_of
 from infercts.results import shards
 from infercts.results.journal import Planned
 from infercts.results.records import Case, Outcome
 
-_SLOWEST_FIRST = "compile", "endurance", "drawn"
 _MODEL_CASES = "suite/models/"
 _COLLECTED = pytest.StashKey[list[pytest.Item]]()
 
 
 def pytest_ignore_collect(collection_path: Path, config: pytest.Config) -> bool | None:
-    """A command runs no self-test, and every worker would take seconds to import them."""
-    is_needless = collection_path == config.rootpath / "suite" / "selftest"
-    return True if is_needless and config.option.command else None
+    """Folders from which a command runs no case, and which each worker would spend seconds on."""
+    command, name = config.option.command, collection_path.name
+    is_needless = name != "perf" if command == "bench" else command and name == "selftest"
+    return True if is_needless and collection_path.parent == config.rootpath / "suite" else None
 
 
 def pytest_itemcollected(item: pytest.Item) -> None:
@@ -47,7 +47,7 @@ def pytest_collection_modifyitems(
 
     place = {item: number for number, item in enumerate(config.stash.get(_COLLECTED, []))}
     chosen = [item for item in items if _is_wanted(run, item, bool(listed.get(item.nodeid)))]
-    chosen.sort(key=lambda item: (_stage(item), place.get(item, len(place)), item.nodeid))
+    chosen.sort(key=lambda item: (phase_of(item), place.get(item, len(place)), item.nodeid))
     ids = {item.nodeid for item in chosen}
     unknown = sorted(set(config.option.case) - ids)
     digest = ""
@@ -60,7 +60,7 @@ def pytest_collection_modifyitems(
         for item in dict.fromkeys(everything + chosen)
         if (targets := listed.get(item.nodeid, []) if run.claimed else [])
         or item.nodeid in ids
-        or (item.nodeid.startswith(_MODEL_CASES) and config.option.command != "bench")
+        or item.nodeid.startswith(_MODEL_CASES)
     ]
     config.stash[PLAN] = Planned(cases, run.whole_suite and bool(run.claimed), digest, unknown)
     kept = [item for item in chosen if item.nodeid in ids and item.nodeid not in run.files.finished]
@@ -87,13 +87,6 @@ def _is_wanted(run: Run, item: pytest.Item, is_listed: bool) -> bool:
     if option.command == "check":
         return is_listed or bool(option.case or item.get_closest_marker("advisory"))
     return is_listed or option.command != "qualify"
-
-
-def _stage(item: pytest.Item) -> int:
-    """Slow cases start first. Those that wait for all others on their card come last."""
-    markers = {marker.name for marker in item.iter_markers()}
-    first = (place for place, name in enumerate(_SLOWEST_FIRST) if name in markers)
-    return next(first, len(_SLOWEST_FIRST)) if not markers & ALONE else len(_SLOWEST_FIRST) + 1
 
 
 def _planned(run: Run, item: pytest.Item, is_selected: bool, targets: list[str]) -> Case:

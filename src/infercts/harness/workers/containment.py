@@ -2,8 +2,10 @@
 
 import gc
 import os
+import time
 from collections.abc import Generator, Iterator
 from contextlib import contextmanager
+from pathlib import Path
 from typing import Any, Protocol
 
 import msgspec
@@ -15,14 +17,23 @@ from infercts.harness.cases.machine import Machine, has_triton
 from infercts.harness.cases.rig import CaseFailure
 from infercts.harness.cases.watchdog import BUILD_TIMEOUT, CASE_TIMEOUT, Watchdog
 from infercts.harness.workers.fleet import worker_input
+from infercts.harness.workers.scheduling import Phase
 from infercts.harness.workers.turns import Turns
 from infercts.results.journal import Planned
 from infercts.results.records import FailureKind, Stack
 
 _LEFT_BROKEN = "The case left the device in an error state."
 _LEFT_OVER_BYTES = 2**27
-ALONE = frozenset({"perf", "alone"})  # the markers of cases that get their card to themselves
+_ALONE = frozenset({"perf", "alone"})  # the markers of cases that get their card to themselves
 PLAN = pytest.StashKey[Planned]()
+
+
+def phase_of(item: pytest.Item) -> Phase:
+    """Slow cases start first. Those that wait for all others on their card come last."""
+    markers = {marker.name for marker in item.iter_markers()}
+    if markers & _ALONE:
+        return Phase.ALONE
+    return next((phase for phase in Phase if phase.name.lower() in markers), Phase.USUAL)
 
 
 class _Run(Protocol):
@@ -71,9 +82,9 @@ class Containment:
         os._exit(1)  # an orderly exit would wait for the device
 
     @pytest.hookimpl(tryfirst=True)
-    def pytest_collection_finish(self) -> None:
-        plan = self._run.config.stash.get(PLAN, None)
-        self._watchdog.tell(plan=plan and msgspec.json.encode(plan), limit=None)
+    def pytest_collection_finish(self, session: pytest.Session) -> None:
+        plan, phases = self._run.config.stash.get(PLAN, None), bytes(map(phase_of, session.items))
+        self._watchdog.tell(plan=plan and msgspec.json.encode(plan), phases=phases, limit=None)
 
     @contextmanager
     def _turn_of(self, item: pytest.Item) -> Iterator[None]:
@@ -82,10 +93,13 @@ class Containment:
         if not self._turns or ("compile" in markers and not markers & {"silicon", "perf"}):
             yield
             return
+        is_alone, gate = bool(markers & _ALONE), self._run.config.option.alone_after
+        while is_alone and gate and not Path(gate).exists():
+            time.sleep(0.05)
         # A worker that is stuck in a driver cannot be killed, and never gives its turn back.
         longest = self._watchdog.limits[BUILD_TIMEOUT] + (self._run.time_budget or 0)
         self._watchdog.watch(BUILD_TIMEOUT, longest * (self._given["neighbours"] + 1))
-        with self._turns.taking(alone=bool(markers & ALONE)):
+        with self._turns.taking(alone=is_alone):
             yield
 
     @pytest.hookimpl(wrapper=True, tryfirst=True)

@@ -84,7 +84,8 @@ def plan_fleet(config: pytest.Config) -> Fleet:
         if host.digests and (parts := _differing(host.digests, suite_identity(KIT).digests)):
             fleet.problems.append(f"the suite on {label} differs from this one in {parts}")
             continue
-        gpu = placed.place(name or "", host.gpus) if host.gpus else None
+        gpus = placement.used_by(config.option.command, host.gpus)
+        gpu = placed.place(name or "", gpus) if gpus else None
         if gpu or not host.gpus:
             fleet.workers.append(Worker(spec, name, gpu, host.kit))
         else:

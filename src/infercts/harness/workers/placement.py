@@ -84,6 +84,11 @@ def alike(gpus: list[Gpu]) -> list[Gpu]:
     return [gpu for gpu in gpus if gpu.model == gpus[0].model]
 
 
+def used_by(command: str | None, gpus: list[Gpu]) -> list[Gpu]:
+    """`infercts bench` compares times, so it keeps to the first card that has room."""
+    return sorted(alike(gpus), key=lambda gpu: not gpu.room)[:1] if command == "bench" else gpus
+
+
 def usual_workers(gpus: list[Gpu]) -> int:
     room = sum(gpu.room for gpu in alike(gpus)) if gpus else _MOST_WORKERS
     return max(1, min(cores(), room, available_memory() // _HOST_BYTES))

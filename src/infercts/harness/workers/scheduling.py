@@ -4,24 +4,56 @@ xdist's own schedulers blame a case for a worker that died idle, and under `--di
 card's cases at its second crash.
 """
 
-from collections import defaultdict, deque
+from bisect import bisect_left, insort
+from collections import defaultdict
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
+from enum import IntEnum
+from itertools import groupby
 from typing import Any
 
 from infercts.harness.workers.slots import Slot
 
-_CHUNKS_A_WORKER = 4  # neighbouring cases share kernels, so they are handed out in runs
-_LONGEST_CHUNK = 12  # or one worker could end a minute after the others
+# A worker starts a case only once it knows the next one, or that there is none. With a third in
+# hand, it need not wait for the controller between quick cases.
+_LEAST_HELD, _USUALLY_HELD = 2, 3
+
+
+class Phase(IntEnum):
+    """The collection is in this order. The first three are named after their markers."""
+
+    COMPILE = 0
+    ENDURANCE = 1
+    DRAWN = 2
+    USUAL = 3
+    ALONE = 4
 
 
 @dataclass
 class Lane:
     """Workers that run the selection once between them."""
 
-    waiting: deque[int] = field(default_factory=deque)
+    waiting: list[int] = field(default_factory=list)  # in rising order
     held: dict[Any, list[int]] = field(default_factory=dict)  # by node, in the order sent
+    last_sent: dict[Any, int] = field(default_factory=dict)
+
+    def usual_case_for(self, node: Any, end: int) -> int:
+        """Of those before `end`. Each worker goes through a stretch of its own.
+
+        Neighbouring cases share kernels, which workers side by side would each build and load.
+        """
+        following = {case + 1: it for it, case in self.last_sent.items() if it in self.held}
+        waiting = self.waiting[: bisect_left(self.waiting, end)]
+        own = self.last_sent.get(node, end) + 1
+        if (place := bisect_left(waiting, own)) < len(waiting) and waiting[place] == own:
+            return own
+        stretches = [
+            [case for _, case in stretch]
+            for _, stretch in groupby(enumerate(waiting), lambda pair: pair[1] - pair[0])
+        ]
+        free = (x[len(x) // 2 :] if x[0] in following else x for x in stretches)
+        return max(free, key=len)[0]
 
 
 class Scheduler:
@@ -34,6 +66,8 @@ class Scheduler:
         self._lanes: defaultdict[str, Lane] = defaultdict(Lane)
         self._nodes: dict[Any, Slot] = {}
         self._collection: list[str] | None = None
+        self._phases = b""  # of each case
+        self._timers: dict[str, Slot] = {}  # by card: the one that runs its cases of Phase.ALONE
 
     @property
     def nodes(self) -> list[Any]:
@@ -68,7 +102,7 @@ class Scheduler:
         slot = self._nodes[node]
         slot.collected = True
         if self._collection is None:
-            self._collection = list(collection)
+            self._collection, self._phases = list(collection), slot.status.phases
             for name in {self._lane_of(slot) for slot in self._slots}:
                 self._lanes[name].waiting.extend(range(len(collection)))
         if list(collection) == self._collection:
@@ -83,25 +117,41 @@ class Scheduler:
             for lane in self._lanes.values():
                 for node, held in lane.held.items():  # the slowest cases come first, one for each
                     if not held and not node.shutting_down:
-                        self._send(lane, node, 1)
+                        self._send_next(lane, node)
                 for node in lane.held:
                     self._top_up(lane, node)
 
     def _top_up(self, lane: Lane, node: Any) -> None:
-        held = lane.held[node]
-        # A worker starts a case only once it knows the next one, or that there is none.
-        if node.shutting_down or len(held) > 1:
+        if node.shutting_down:
             return
-        chunk = len(lane.waiting) // (len(lane.held) * _CHUNKS_A_WORKER)
-        self._send(lane, node, max(min(chunk, _LONGEST_CHUNK), 2 - len(held)))
-        if len(held) < 2:
+        held = lane.held[node]
+        is_quick = all(self._phases[case] == Phase.USUAL for case in held + lane.waiting[:1])
+        has_plenty = len(lane.waiting) > len(lane.held) * _USUALLY_HELD
+        for _ in range(len(held), _USUALLY_HELD if is_quick and has_plenty else _LEAST_HELD):
+            self._send_next(lane, node)
+        if len(held) < _LEAST_HELD:
             node.shutdown()
 
-    def _send(self, lane: Lane, node: Any, count: int) -> None:
-        if chunk := [lane.waiting.popleft() for _ in range(min(count, len(lane.waiting)))]:
-            lane.held[node] += chunk
-            with suppress(OSError):  # it has died, and `remove_node` will take these back
-                node.send_runtest_some(chunk)
+    def _send_next(self, lane: Lane, node: Any) -> None:
+        if not lane.waiting:
+            return
+        case = lane.waiting[0]
+        if self._phases[case] == Phase.USUAL:
+            case = lane.usual_case_for(node, bisect_left(self._phases, Phase.ALONE))
+        elif self._phases[case] == Phase.ALONE and not self._is_timer(self._nodes[node]):
+            return
+        lane.waiting.remove(case)
+        lane.held[node].append(case)
+        lane.last_sent[node] = case
+        with suppress(OSError):  # it has died, and `remove_node` will take the case back
+            node.send_runtest_some([case])
+
+    def _is_timer(self, slot: Slot) -> bool:
+        """Such cases take turns anyway, and each further worker would measure the card anew."""
+        timer = self._timers.get(slot.worker.place)
+        if timer is None or timer.node is None:
+            timer = self._timers[slot.worker.place] = slot
+        return timer is slot
 
     def mark_test_complete(self, node: Any, item_index: int, duration: float = 0) -> None:
         if node in self._nodes:
@@ -115,6 +165,7 @@ class Scheduler:
         lane, status = self._lane(slot), slot.status
         held = lane.held.pop(node, [])
         begun = held and self._collection and self._collection[held[0]] == status.case
-        lane.waiting.extendleft(reversed(held[1:] if begun else held))
+        for case in held[1:] if begun else held:
+            insort(lane.waiting, case)
         self.schedule()
         return status.case if begun and not status.retired else None

@@ -21,6 +21,7 @@ class Status:
     limits: dict[str, float] = field(default_factory=dict)  # its own, which depend on its card
     stack: dict[str, Any] | None = None
     plan: bytes | None = None  # the `Planned` event, as JSON
+    phases: bytes = b""  # of each case that it has collected
     case: str | None = None
     operation: str | None = None
     example: bytes | None = None  # the Example that a property is trying, as JSON

@@ -97,14 +97,16 @@ class Supervisor:
             slot.last_words.write_text("")
         channel = node.gateway.newchannel()
         channel.setcallback(status.hear)
+        on_its_host = sum(other.host == worker.host for other in self._workers)
         on_its_card = sum(other.place == worker.place for other in self._workers)
+        on_its_card *= self._config.option.runs
         node.workerinput["infercts"] = {
             "channel": channel,
             "last_words": slot.last_words and str(slot.last_words),
             **self._worker_input,
             "card": worker.gpu and worker.gpu.id,
             "bookable_bytes": worker.gpu and worker.gpu.bookable_bytes(on_its_card),
-            "neighbours": sum(other.host == worker.host for other in self._workers),
+            "neighbours": on_its_host * self._config.option.runs,
             "had_card": slot.had_card,
             "hung_at_first": sorted(self._hung_at_first),
         }
