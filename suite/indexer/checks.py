@@ -16,6 +16,17 @@ def stale_indices(stage, name, rows, k, far=False):
     return stage.input(name, torch.full((rows, k), STALE, dtype=torch.int32), far, writable=True)
 
 
+def own_logits(returned, layout):
+    """With fp8, a kernel that allocates its logits may return them."""
+    return returned if layout.fp8 and isinstance(returned, torch.Tensor) else None
+
+
+def assert_like(name, got, like):
+    if (got.dtype, got.shape) != (like.dtype, like.shape):
+        shown = (f"{x.dtype} {list(x.shape)}" for x in (got, like))
+        raise Mismatch(f"{name} are {', and not '.join(shown)}")
+
+
 def assert_selection(name, picked, scores, eligible, locate, tolerance=0.0):
     if wrong := misselection(scores, eligible, picked, tolerance):
         row, what = wrong

@@ -104,7 +104,7 @@ Q_QUANTIZE = Operation(
     workloads={
         "q-quantize-64": perf.q_quantize(64, sm90=0.2),
         "q-quantize-8192": perf.q_quantize(8192, sm90=0.5),
-        "q-quantize-fp8-8192": perf.q_quantize(8192, "fp8", "first-halves", sm90=0.5),
+        "q-quantize-fp8-8192": perf.q_quantize(8192, "fp8", sm90=0.5),
     },
     of_model=models.queries,
     unit_tests=[

@@ -15,7 +15,7 @@ from reference.indexer_fp8 import scale_bytes
 from reference.selection import LAYER_TOLERANCE
 from suite.common.workloads import DeviceDraws, Work, Workload, assert_finite, sample
 from suite.indexer.case import DENSE, LOGITS_ALONE, USUAL_K, IndexerCase
-from suite.indexer.checks import assert_selection
+from suite.indexer.checks import assert_like, assert_selection, own_logits
 from suite.indexer.lattice import lattice
 from suite.indexer.pool import as_values, layout_of, pack_pages
 from suite.indexer.problem import bound_of, logits_of
@@ -88,14 +88,16 @@ class TimedScoring(Step):
         backend, common = self._context.backend, (*self._operands, self._out, self._batch)
         if self._selection:
             backend.indexer_layer(*common, self._selection, "dense", plan)
-        else:
-            backend.indexer_logits(*common, plan)
+            return None
+        return own_logits(backend.indexer_logits(*common, plan), self._operands[2])
 
-    def check(self, _):
+    def check(self, returned):
         (new, end), batch = self._case.requests[0], self._batch
-        assert_finite("out", self._out[:, : end - new + 1])
+        out = self._out if returned is None else returned
+        assert_like("the logits", out, self._out)
+        assert_finite("out", out[:, : end - new + 1])
         for row in sample(len(self._out)):
-            *queries, got = (x if x is None else x[row, None].cpu() for x in (*self._q, self._out))
+            *queries, got = (x if x is None else x[row, None].cpu() for x in (*self._q, out))
             pages = (x[batch.block_table[row // new]] for x in self._keys)
             operands = queries, [x.flatten(0, 1)[: batch.ends[row]].cpu() for x in pages], self._fp8
             want = logits_of(*operands)

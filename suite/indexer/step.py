@@ -24,7 +24,9 @@ from suite.common.drawing import Draws
 from suite.common.paging import assign_pages, share_first_pages
 from suite.indexer.checks import (
     STALE,
+    assert_like,
     assert_selection,
+    own_logits,
     stale_indices,
 )
 from suite.indexer.pool import Pool, as_values, layout_of, pack_pages, unwritten_entries
@@ -188,30 +190,39 @@ class IndexerStep(Step):
         return plans
 
     def launch(self, plans):
+        returned = [None] * len(self._outs)
         for number, layer in enumerate(self._problem.layers):
             ratio, queries, out = layer.ratio, self._queries[number], self._outs[number]
             common = queries, self._caches[layer.cache], self._layout, out, self._batches[ratio]
             if layer.role == "logits":
-                self._backend.indexer_logits(*common, plans[ratio])
+                logits = self._backend.indexer_logits(*common, plans[ratio])
+                returned[number] = own_logits(logits, self._layout)
             else:
                 selection = self._selections[ratio]
                 if number in self._copies:
                     self._copies[number].copy_(selection.candidates)
                 self._backend.indexer_layer(*common, selection, layer.role, plans[ratio])
+        return returned if any(own is not None for own in returned) else None
 
-    def check(self, _):
+    def check(self, returned):
         self.outcome, bounds_used = [], []
         for number, layer in enumerate(self._problem.layers):
-            check = self._check_logits if layer.role == "logits" else self._check_layer
-            bounds_used.append(check(f"{layer.role} {number}", number))
+            name = f"{layer.role} {number}"
+            if layer.role == "logits":
+                own = returned and returned[number]
+                out = self._stage.read(name) if own is None else own.cpu()
+                bounds_used.append(self._check_logits(out, number))
+            else:
+                bounds_used.append(self._check_layer(name, number))
         return bounds_used[0]
 
-    def _check_logits(self, name, number):
+    def _check_logits(self, out, number):
         """Columns past a row's end are unspecified."""
         layer = self._problem.layers[number]
         want, ends = layer.logits, torch.cat(layer.ends)
         unseen = torch.arange(want.shape[1]) >= ends[:, None]
-        out = torch.nn.functional.pad(self._stage.read(name), (0, 1))
+        assert_like("the logits", out, self._outs[number])
+        out = torch.nn.functional.pad(out, (0, 1))
         got, want = (x[: len(want), : want.shape[1]].masked_fill(unseen, 0) for x in (out, want))
         bound = torch.zeros_like(want) if self._problem.is_exact else layer.bound
         self.outcome.append(got)

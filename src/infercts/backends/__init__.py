@@ -23,6 +23,8 @@ _BUILT_IN = {
     "torch": "infercts.backends.plain",
     "vllm": "infercts.backends.peers.vllm_ops:Triton",
     "vllm-default": "infercts.backends.peers.vllm_ops:Default",
+    "vllm-cuda": "infercts.backends.peers.vllm_ops:Cuda",
+    "vllm-deepgemm": "infercts.backends.peers.vllm_ops:DeepGemm",
     "vllm-rocm": "infercts.backends.peers.vllm_ops:Rocm",
     "vllm-flash": "infercts.backends.peers.vllm_ops:Flash",
     "vllm-flash-sinks": "infercts.backends.peers.vllm_ops:FlashSinks",
@@ -31,6 +33,7 @@ _BUILT_IN = {
     "vllm-prefill-topk": "infercts.backends.peers.vllm_ops:PrefillTopk",
     "aiter": "infercts.backends.peers.aiter_ops:Triton",
     "aiter-fa": "infercts.backends.peers.aiter_ops:Flash",
+    "aiter-fp8-indexer": "infercts.backends.peers.aiter_ops:Fp8Indexer",
     "flashinfer": "infercts.backends.peers.flashinfer_ops:Paged",
 }
 _NEARLY = 0.75  # difflib's ratio; that of paged_attn to paged_attention is 0.78

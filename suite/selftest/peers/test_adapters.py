@@ -1,20 +1,25 @@
 """The adapters' own work, with plain torch in place of kernels that need a card."""
 
 import sys
+from itertools import pairwise
 from types import ModuleType, SimpleNamespace
 
 import pytest
 import torch
 
-from infercts import AttentionBatch, Scoring
+from infercts import AttentionBatch, PageLayout, Scoring
 from infercts.backends import load_backend
 from infercts.backends.peers import flashinfer_ops, library
 from infercts.backends.peers.aiter_ops import flash, indexer
+from infercts.backends.peers.vllm_ops import indexer_logits as deepgemm
+from infercts.backends.plain import indexer_fp8
 from infercts.errors import InputError
 from infercts.targets import target_named
 from suite.attention import test_serving as serving
 from suite.common.batching import int32
 from suite.common.operation import check
+from suite.indexer.case import AS_GIVEN, IndexerCase
+from suite.indexer.operations import LOGITS
 from suite.naming import named
 from suite.selftest.backends.right import Right
 
@@ -93,6 +98,59 @@ def test_broken_module_is_an_error_and_not_a_narrower_scope(install_aiter, tmp_p
     sys.modules["aiter.ops.triton.attention"].__path__ = [str(tmp_path)]
     with pytest.raises(InputError, match="absent_library"):
         load_backend("aiter")
+
+
+def _logits(q, weights, keys, scales):
+    return (weights[:, None] @ (q.float() @ keys.float().T).relu())[:, 0] * scales
+
+
+def _keys(cache, pages, count):
+    entry = torch.arange(count)
+    places = indexer_fp8.offsets(cache, PageLayout("natural", 0, "e4m3fn"), entry % cache.shape[1])
+    return [cache.flatten(1)[pages[entry // cache.shape[1], None].long(), at] for at in places]
+
+
+def fp8_fp4_paged_mqa_logits(q, cache, weights, ends, table, schedule, width):
+    out = torch.full((len(weights), width), torch.nan)
+    for row, end in enumerate(ends.flatten().tolist()):
+        keys, scales = _keys(cache[:, :, 0], table[row // ends.shape[1]], end)
+        keys, scales = keys.view(q[0].dtype), scales.view(torch.float32)[:, 0]
+        out[row, :end] = _logits(q[0].flatten(0, 1)[row, None], weights[row, None], keys, scales)
+    return out
+
+
+def cp_gather_indexer_k_quant_cache(cache, keys, scales, table, starts):
+    for pages, (first, last) in zip(table, pairwise(starts.tolist()), strict=True):
+        keys.view(torch.uint8)[first:last], scales[first:last] = _keys(cache, pages, last - first)
+
+
+def fp8_fp4_mqa_logits(q, keys, weights, firsts, ends, width):
+    whole, out = _logits(q[0], weights, *keys), torch.full((len(weights), width), torch.nan)
+    for row, (first, end) in enumerate(zip(firsts.tolist(), ends.tolist(), strict=True)):
+        out[row, : end - first] = whole[row, first:end]
+    return out
+
+
+@pytest.mark.parametrize("ratio", [1, 2])
+@named(
+    "fields",
+    {
+        "alike": {"requests": ((2, 130), (2, 65)), "off": AS_GIVEN},
+        "ragged": {"requests": ((2, 70), (1, 128), (5, 66))},
+        "mixed": {"requests": ((1, 70), (13, 70), (10, 135))},
+    },
+)
+def test_deepgemm_gets_each_rows_keys(rig_with, monkeypatch, fields, ratio):
+    entries = globals() | {"native_next_n_supported": bool}
+    entries["get_paged_mqa_logits_metadata"] = lambda ends, *_: ends
+    monkeypatch.setattr(deepgemm, "entry", lambda name: entries[name.rpartition(".")[2]])
+    rig = rig_with("torch")
+    rig.backend = deepgemm
+    rig.setup.backend.scopes[LOGITS.name] = deepgemm.ADAPTER.scope
+    if rig.machine.card:
+        pytest.skip("its stand-ins work on the host")
+    check(rig, LOGITS, IndexerCase(**fields).at_ratio(ratio))
+    assert rig.bound_used > 0
 
 
 @pytest.mark.parametrize(

@@ -26,8 +26,8 @@ def launch_kernels_with_barriers(barriers):
     ids, marks = torch.zeros(128, 512, dtype=torch.int32), torch.zeros(128, 2**14)
     with patch.object(capture, "measure", wraps=capture.measure) as measure:
         topk(marks, ids[:, 0], ids)
-        sizes = {"POOL": 512, "BLOCK": 8, "ROWS": 1, "SWEEP": 1024}
-        mark_candidates[(1,)](ids, 512, 1, ids, 512, marks, 2**14, 1, **sizes, CDNA=is_cdna())
+        sizes = {"POOL": 512, "ROWS": 1, "SWEEP": 1024}
+        mark_candidates[(1,)](ids, 512, 1, ids, 512, marks, 2**14, 1, 8, **sizes, CDNA=is_cdna())
     kernels = [call.args[0] for call in measure.call_args_list]
     waits = {k.name: len(WAIT_THEN_BARRIER.findall(k.asm["amdgcn"])) for k in kernels}
     assert waits == barriers, waits

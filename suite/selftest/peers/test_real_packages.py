@@ -80,9 +80,9 @@ def test_default_is_what_vllm_chooses(on_double, machine):
     chosen, scopes, reasons = on_double(machine, describe_default)
     gfx = MACHINES[machine].gfx
     if gfx == "gfx950":
-        for operation in "indexer_k_store", "indexer_q_quantize", "indexer_layer":
-            assert operation not in scopes
-            assert "needs an aiter newer than" in reasons.pop(operation)
+        assert "indexer_layer" not in scopes
+        assert "needs an aiter newer than" in reasons.pop("indexer_layer")
+    assert "mxfp4-cache" in scopes["indexer_k_store"].without
     assert chosen == ("RocmAttentionBackend" if gfx else "FlashAttentionBackend")
     assert reasons == (ON_CDNA if gfx else ON_SM12)
     assert set(reasons) <= set(scopes["paged_attention"].without)
@@ -132,6 +132,14 @@ def test_rocm_attention_is_right_under_the_interpreter(shell, pytestconfig):
     finished = shell("pytest", "-p", "no:cacheprovider", *options, cwd=pytestconfig.rootpath)
     assert finished.returncode == 0, finished.stdout
     assert "2 of 2 cases passed" in finished.stdout
+
+
+def test_fp8_indexer_writers_are_right_under_the_interpreter(shell, pytestconfig):
+    cases = "test_key_layout and natural or test_queries and least-scale"
+    options = "--backend=suite.selftest.peers.writers_interpreted", "-k", cases, "suite/indexer"
+    finished = shell("pytest", "-p", "no:cacheprovider", *options, cwd=pytestconfig.rootpath)
+    assert finished.returncode == 0, finished.stdout
+    assert "6 of 6 cases passed" in finished.stdout
 
 
 def call_sm12_attention():

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from infercts.backends.peers.aiter_ops import attention, delta, flash, indexer
+from infercts.backends.peers.aiter_ops import attention, delta, flash, indexer, indexer_fp8
 from infercts.backends.peers.library import Adapter, Library, Peer, card, on_gfx950, require_gpu
 
 
@@ -26,6 +26,12 @@ class Triton(_AiterPeer):
             yield from (delta.RULE, delta.CONVOLUTION)
         if on_gfx950():
             yield from (indexer.K_STORE, indexer.Q_QUANTIZE, indexer.LOGITS)
+
+
+class Fp8Indexer(_AiterPeer):
+    def adapters(self) -> Iterator[Adapter]:
+        require_gpu("AMD")
+        yield from (indexer_fp8.K_STORE, indexer_fp8.LOGITS)
 
 
 class Flash(_AiterPeer):

@@ -16,6 +16,7 @@ from infercts.backends.peers.vllm_ops import (
     choice,
     delta,
     flash,
+    indexer_logits,
     layers,
     rocm,
     sconv,
@@ -43,8 +44,9 @@ def _beside_attention() -> Iterator[Adapter]:
     if target := card():
         yield from (delta.RULE, delta.CONVOLUTION)  # Triton's interpreter cannot run these
         yield topk.decode_adapter("per_row" if target.is_amd else "auto")
+        yield from writers.adapters(target)
     if on_gfx950():
-        yield from (writers.K_STORE, writers.Q_QUANTIZE, layers.ADAPTER)
+        yield layers.ADAPTER
 
 
 class Triton(_VllmPeer):
@@ -63,6 +65,20 @@ class Default(_VllmPeer):
         adapter, self.why_left_out = choice.default_attention()
         yield adapter
         yield from _beside_attention()
+
+
+class Cuda(_VllmPeer):
+    """vLLM's compiled kernels."""
+
+    def adapters(self) -> Iterator[Adapter]:
+        require_gpu("NVIDIA")
+        yield writers.COMPILED_K_STORE
+
+
+class DeepGemm(_VllmPeer):
+    def adapters(self) -> Iterator[Adapter]:
+        require_gpu("NVIDIA")
+        yield indexer_logits.ADAPTER
 
 
 class Rocm(_VllmPeer):
