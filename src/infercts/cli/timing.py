@@ -70,9 +70,9 @@ def time_backends(backends: list[str], options: list[str], out: Path | None) -> 
             for folder in filter(None, folders):
                 folder.put_back()
             raise
-    for ending, folder in zip(endings, folders, strict=True):
-        if folder and folder.shelf:
-            ending.notes.append(f"The earlier result is in {folder.shelf}")
+    for ending, used in zip(endings, folders, strict=True):
+        if used and used.shelf:
+            ending.notes.append(f"The earlier result is in {used.shelf}")
         for note in ending.notes:
             _say(note)
     return endings

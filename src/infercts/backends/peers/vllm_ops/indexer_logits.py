@@ -1,6 +1,7 @@
 """DeepGEMM's fp8 logits, as vLLM calls them: in place for decodes, and on gathered keys else."""
 
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -87,20 +88,15 @@ def _plan_prefills(batch: IndexerBatch, rows: slice, q: Tensor, planning: Planni
     return _Prefills(rows, table, key_starts, firsts, ends, keys, scales)
 
 
-def _logits(
-    queries: IndexerQueries, cache: Tensor, part: _Decodes | _Prefills, width: int
-) -> Tensor:
+def _logits(queries: IndexerQueries, cache: Tensor, part: _Decodes | _Prefills, width: int) -> Any:
     q, weights = queries.values[part.rows], queries.weights[part.rows]
-    logits: Tensor
     if isinstance(part, _Decodes):
         q = q.view(*part.ends.shape, *q.shape[1:])
         paging = part.ends, part.table, part.schedule
-        logits = entry(_PAGED)((q, None), cache.unsqueeze(2), weights, *paging, width)
-    else:
-        entry(_GATHER)(cache, part.keys, part.scales, part.table, part.key_starts)
-        keys = part.keys, part.scales.view(torch.float32)[:, 0]
-        logits = entry(_GATHERED)((q, None), keys, weights, part.firsts, part.ends, width)
-    return logits
+        return entry(_PAGED)((q, None), cache.unsqueeze(2), weights, *paging, width)
+    entry(_GATHER)(cache, part.keys, part.scales, part.table, part.key_starts)
+    keys = part.keys, part.scales.view(torch.float32)[:, 0]
+    return entry(_GATHERED)((q, None), keys, weights, part.firsts, part.ends, width)
 
 
 def indexer_logits(
@@ -112,7 +108,7 @@ def indexer_logits(
     step: list[_Decodes | _Prefills],
 ) -> Tensor | None:
     for part in step:
-        logits = _logits(queries, cache, part, out.shape[1])
+        logits: Tensor = _logits(queries, cache, part, out.shape[1])
         if len(logits) == len(out):
             return logits
         out[part.rows] = logits
