@@ -25,30 +25,28 @@ faults:
   marker: cdna4
 - name: page-offset-in-32-bits
   source: https://github.com/vllm-project/vllm/pull/47671
-  file: &attend kernels/attention/attend_kernel.py
-  edits: {"page = page.to(tl.int64)": "pass"}
+  file: &block kernels/attention/block_kernel.py
+  edits: {"page.to(tl.uint32).to(tl.int64) * stride_page": "page * stride_page"}
 - name: page-number-in-16-bits
   source: https://github.com/ROCm/aiter/issues/3062
-  file: *attend
-  edits: {"page = page.to(tl.int64)": "page = (page & 0xFFFF).to(tl.int64)"}
+  file: *block
+  edits: {"page.to(tl.uint32).to(tl.int64)": "(page & 0xFFFF).to(tl.int64)"}
 - name: unwritten-page-tail-times-zero
   source: https://github.com/vllm-project/vllm/pull/47305
-  file: *attend
-  edits:
-    "_load_columns(v_rows, mask_key,": "_load_columns(v_rows, mask_key | (offs_key // PAGE == (end_key - 1) // PAGE),"
-    "stride_table_page, mask=mask_key,": "stride_table_page, mask=offs_key // PAGE <= (end_key - 1) // PAGE,"
+  file: *block
+  edits: {"(end_key - first_key).to": "(tl.cdiv(end_key, PAGE) * PAGE - first_key).to"}
 - name: masked-keys-read-from-page-0
   source: https://github.com/vllm-project/vllm/pull/57158
-  file: *attend
-  edits: {"_load_columns(v_rows, mask_key,": "_load_columns(v_rows, offs_key >= 0,"}
+  file: *block
+  edits: {"mask = mask_key[:, None] &": "mask = (mask_key | (offs_key >= tl.cdiv(end_key, PAGE) * PAGE))[:, None] &"}
 - name: merge-reads-unwritten-partials
   source: https://github.com/ROCm/aiter/pull/3069
-  file: *attend
-  edits: {"_store_rows(part_rows, 1, total, mask_row,": "_store_rows(part_rows, 1, total, mask_row & (first_tile < end_tile),"}
+  file: &attend kernels/attention/attend_kernel.py
+  edits: {"1, total, mask_row,": "1, total, mask_row & (first_key < end_key),"}
 - name: empty-split-enters-the-merge
   source: https://github.com/ROCm/aiter/pull/3641
   file: *attend
-  edits: {"offs_part, maximum, mask": "offs_part, tl.where(first_tile < end_tile, maximum, 0.0), mask"}
+  edits: {"offs_part, maximum, mask": "offs_part, tl.where(first_key < end_key, maximum, 0.0), mask"}
 - name: scratch-sized-by-requests
   source: https://github.com/vllm-project/vllm/pull/52879
   file: kernels/attention/plan.py
@@ -56,62 +54,62 @@ faults:
 - name: page-stride-from-the-shape
   source: https://github.com/ROCm/aiter/pull/3498
   file: *attend
-  edits: {"page * stride_v_page": "page * PAGE * stride_v_slot"}
+  edits: {"stride_v_head, stride_v_page, stride_v_slot": "stride_v_head, PAGE * stride_v_slot, stride_v_slot"}
 
 - name: one-key-lost-in-a-long-context
-  file: *attend
-  edits: {"score = tl.where(visible, score,": "score = tl.where(visible & (offs_key != 20011)[None, :], score,"}
+  file: &softmax kernels/attention/softmax_kernel.py
+  edits: {"    return weight, decay,": "    weight = tl.where(offs_key[None, :] == 20011, 0.0, weight)\n    return weight, decay,"}
   only: [attention/test_long_contexts.py]
   large: true
 - name: key-position-in-15-bits
-  file: *attend
-  edits: {"pages + offs_key // PAGE": "pages + (offs_key & 0x7FFF) // PAGE"}
+  file: *block
+  edits: {"offs_key.to(tl.uint32) // PAGE": "(offs_key & 0x7FFF) // PAGE"}
   only: [attention/test_long_contexts.py]
   large: true
 - name: last-of-64-segments-dropped
   file: &merge kernels/attention/merge_kernel.py
   edits: {"part < parts": "part < tl.minimum(parts, 63)"}
 - name: accumulator-in-the-operand-type
-  file: *attend
-  edits: {"total * decay[:, None])": "(total * decay[:, None]).to(q_main.dtype).to(tl.float32))"}
+  file: &sweep kernels/attention/sweep_kernel.py
+  edits: {"v, total * decay[:, None])": "v, (total * decay[:, None]).to(dtype).to(tl.float32))"}
 - name: denominator-in-the-operand-type
-  file: *attend
-  edits: {"exp_sum * decay + tl.sum(weight, 1)": "(exp_sum * decay + tl.sum(weight, 1)).to(q_main.dtype).to(tl.float32)"}
+  file: *sweep
+  edits: {"        if PAIRS:": "        exp_sum = exp_sum.to(dtype).to(tl.float32)\n        if PAIRS:"}
 - name: scores-rounded-to-the-operand-type
-  file: *attend
-  edits: {"score *= scale * LOG2_E": "score = score.to(q_main.dtype).to(tl.float32) * (scale * LOG2_E)"}
+  file: *sweep
+  edits: {"score, maximum, exp_sum, scoring": "score.to(dtype).to(tl.float32), maximum, exp_sum, scoring"}
 - name: partials-rounded-before-the-merge
   file: *merge
   edits: {"totals * weight[:, None]": "totals.to(out.dtype.element_ty).to(tl.float32) * weight[:, None]"}
 - name: output-truncated
   file: *attend
-  edits: {"_store_rows(out_rows, stride_out_dim, result,": "_store_rows(out_rows, stride_out_dim, result.to(out.dtype.element_ty, fp_downcast_rounding=\"rtz\"),"}
+  edits: {"stride_out_dim, result,": 'stride_out_dim, result.to(out.dtype.element_ty, fp_downcast_rounding="rtz"),'}
 - name: bf16-values-through-fp16
-  file: *attend
-  edits: {"v.to(q_main.dtype), total": "v.to(tl.float32).to(tl.float16).to(tl.float32).to(q_main.dtype), total"}
+  file: *sweep
+  edits: {"weight.to(dtype), v,": "weight.to(dtype), v.to(tl.float32).to(tl.float16).to(tl.float32).to(dtype),"}
 - name: finite-mask
-  file: *attend
-  edits: {'tl.where(visible, score, float("-inf"))': "tl.where(visible, score, -5e4)"}
+  file: *softmax
+  edits: {'score * factor, float("-inf"))': "score * factor, -5e4)"}
 - name: running-maximum-starts-at-0
-  file: *attend
-  edits: {'maximum = tl.full([ROWS], float("-inf"), tl.float32)': "maximum = tl.full([ROWS], 0, tl.float32)"}
+  file: *sweep
+  edits: {'tl.full([ROWS], float("-inf"), tl.float32)': "tl.full([ROWS], 0, tl.float32)"}
 - name: tanh-overflows
-  file: *attend
+  file: *softmax
   edits: {"tl.minimum(x * (2 * LOG2_E), 64.0)": "x * (2 * LOG2_E)"}
 - name: softcap-before-the-scale
-  file: *attend
-  edits: {"_tanh(score * (scale / softcap)) * (softcap * LOG2_E)": "_tanh(score / softcap) * (softcap * scale * LOG2_E)"}
-- name: window-one-key-wider
-  file: *attend
+  file: *softmax
   edits:
-    "> position[:, None] - window": ">= position[:, None] - window"
-    "cached + first_row // GROUP, end_key": "cached + first_row // GROUP - 1, end_key"
+    "score * (scale / softcap)": "score / softcap"
+    "factor = softcap * LOG2_E": "factor = softcap * scale * LOG2_E"
+- name: window-one-key-wider
+  file: &share kernels/attention/share_kernel.py
+  edits: {"position - span + 1": "position - span"}
 - name: draft-token-sees-the-next
-  file: *attend
-  edits: {"offs_key[None, :] <= position[:, None]": "offs_key[None, :] <= position[:, None] + (new_tokens <= 16).to(tl.int32)"}
+  file: *sweep
+  edits: {"offs_key, first_seen, last_seen,": "offs_key, first_seen, last_seen + (block[1] <= 16).to(tl.int32),"}
 - name: sink-counted-in-every-segment
   file: *merge
-  edits: {"tl.load(sinks + head * stride_sinks)": "tl.load(sinks + head * stride_sinks) + tl.log(parts.to(tl.float32))"}
+  edits: {"has_sinks, head)": "has_sinks, head) + tl.log(parts.to(tl.float32))"}
 - name: v-descale-taken-from-k
   file: *attend
   edits: {"total *= tl.load(v_descale)": "total *= tl.load(k_descale)"}
@@ -119,20 +117,58 @@ faults:
   file: kernels/attention/launch.py
   edits: {"float(scoring.scale),": "k_size**-0.5,"}
 - name: query-row-offset-in-32-bits
-  file: *attend
-  edits: {"q + token * stride_q_token": "q + token.to(tl.int32) * stride_q_token"}
+  file: *block
+  edits: {"q + token * stride_token": "q + token.to(tl.int32) * stride_token"}
 - name: row-n-taken-for-request-n
   file: *attend
-  edits: {"token = (first_token + offs_row": "token = (tl.where(new_tokens == 1, request, first_token) + offs_row"}
+  edits: {"block = first_token,": "block = tl.where(new_tokens == 1, request, first_token),"}
 - name: stores-past-a-narrow-head
   file: *attend
   edits: {"mask=mask_rows[:, None] & (offs_dim < SIZE)": "mask=mask_rows[:, None] & (offs_dim < (SIZE + 15) // 16 * 16)"}
 - name: shares-leave-out-the-remainder
-  file: *attend
-  edits: {"share = tl.cdiv(all_tiles, parts)": "share = tl.maximum(all_tiles // parts, 1)"}
+  file: *share
+  edits: {"tl.cdiv(all_places, shares)": "all_places // shares"}
 - name: both-parts-of-a-share-in-one-segment
-  file: kernels/attention/share_kernel.py
-  edits: {"is_first_part.to(tl.int32)": "0 * is_first_part.to(tl.int32)"}
+  file: *share
+  edits: {"tl.cast(is_first_part, tl.int32)": "0"}
+- name: diagonal-tile-taken-for-an-inner-one
+  file: *attend
+  edits: {"(first_position + 1) // KEYS": "(last_position + 1) // KEYS"}
+- name: windows-edge-taken-for-an-inner-tile
+  file: *attend
+  edits: {"tl.cdiv(common_key, KEYS)": "tl.cdiv(first_key, KEYS)"}
+- name: only-a-requests-first-block-is-merged
+  file: *merge
+  edits: {"first_row += block * ROWS": "first_row += block * ROWS * 2"}
+- name: merge-stops-after-one-row
+  file: *merge
+  edits: {"turns * entry_programs, 0": "2**20, 0"}
+- name: odd-fp8-columns-are-not-rescaled
+  file: *sweep
+  edits: {"odd_total * decay[:, None]": "odd_total"}
+
+- name: fp8-queries-with-a-window-hang
+  source: https://github.com/flashinfer-ai/flashinfer/pull/3682
+  file: kernels/attention/launch.py
+  edits:
+    "    one_block_each = request_rows <= tiles.rows\n": |2
+          one_block_each = request_rows <= tiles.rows
+          unconsumed_tiles = max(request_tokens - 1 - (scoring.window or tokens), 0) // 128
+          while q.element_size() == 1 and unconsumed_tiles:
+              pass
+  only: [attention/test_opt_in.py]
+- name: q-descale-dropped
+  file: *attend
+  edits: {"scale *= tl.load(q_descale)": "pass"}
+- name: chunk-taken-for-a-window
+  file: *share
+  edits: {"    if is_chunked:": "    if is_chunked & False:"}
+- name: last-key-of-a-chunk-starts-the-next
+  file: *share
+  edits: {"tl.maximum(position, 0) // span * span": "tl.minimum((position + 1) // span * span, position)"}
+- name: block-takes-its-first-rows-chunk
+  file: *block
+  edits: {"first_visible(position, reach)": "first_visible(tl.where(reach[1], cached + first_row // group, position), reach)"}
 
 - name: attention-does-not-wait
   file: kernels/attention/attend_kernel.py
@@ -168,3 +204,11 @@ faults:
 - name: decode-behind-a-prefill-in-fp16-widens-its-window
   file: *plain
   edits: {"        cached = keys": "        window += q.dtype == torch.half and rows.stop - rows.start == 1 and rows.start > 16 * request\n        cached = keys"}
+- name: fp8-verify-of-many-requests-faults
+  source: https://github.com/ROCm/aiter/pull/3295
+  file: *plain
+  edits:
+    "        cached = keys": |2-
+              if k_cache.element_size() == 1 and 1 < batch.max_query_len <= 16:
+                  keys = lengths[request + (len(lengths) >= 128) * len(lengths)]
+              cached = keys

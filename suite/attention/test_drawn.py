@@ -56,3 +56,23 @@ def test_ragged_batch_under_the_backends_own_split(rig, draw):
         * (draw % 2),  # so that both ends are real
     )
     check(rig, ATTENTION, case)
+
+
+@pytest.mark.parametrize("draw", range(8))
+def test_mixed_batch_under_the_backends_own_split(rig, draw):
+    """Long decodes beside prefills with and without a context, which have several tiles of rows."""
+    without, choose = rig.scope("paged_attention").without, random.Random(rig.seed).choice
+    requests = [(1, choose(range(300, 900))), (choose([17, 25, 40]), choose(range(260, 600)))]
+    for _ in range(choose([1, 2, 3])):
+        new = choose([1, 1, 19, 33])
+        requests.insert(choose(range(3)), (new, new + choose([0, 0, 30, 127, 256])))
+    case = AttentionCase(
+        requests=tuple(requests),
+        heads=choose([(8, 1), (7, 1), (12, 2)]),
+        pattern=choose(["census", "needles"]),
+        window=None if "window" in without else choose([None, None, 300]),
+        sinks="sinks" not in without and choose([False, True]),
+        units=choose([2, 4, 7, 24]),
+        off=(Condition.EMPTY_REQUESTS, Condition.PADDING) * (draw % 2),
+    )
+    check(rig, ATTENTION, case)

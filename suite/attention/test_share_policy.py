@@ -11,13 +11,13 @@ from suite.naming import named
 pytestmark = pytest.mark.attention
 
 
-def plan_for(requests=1, new=1, keys=2**17, heads=(8, 1), window=None, target="sm90"):
+def plan_for(requests=1, new=1, keys=2**17, heads=(8, 1), window=None, chunk=None, target="sm90"):
     def empty(shape, dtype=torch.bfloat16):
         return torch.empty(shape, dtype=dtype, device="meta")
 
     q, cache = empty((requests * new, heads[0], 128)), empty((1, 16, heads[1], 128))
     indices = (empty(shape, torch.int32) for shape in (requests + 1, requests, (requests, 1)))
-    batch, scoring = AttentionBatch(*indices, new, keys), Scoring(1.0, window)
+    batch, scoring = AttentionBatch(*indices, new, keys), Scoring(1.0, window, chunk=chunk)
     return plan_shares(q, cache, cache, batch, scoring, target_named(target), empty)
 
 
@@ -26,19 +26,28 @@ def plan_for(requests=1, new=1, keys=2**17, heads=(8, 1), window=None, target="s
     {
         "fills-132-units-twice": ({}, 264),
         "heads-divide-the-card": ({"heads": (32, 8)}, 33),
-        "blocks-of-rows-do-too": ({"heads": (128, 1), "new": 3}, 44),
+        "large-blocks-fill-it-once": ({"heads": (128, 1), "new": 3}, 132),
         "any-count-of-requests": ({"requests": 1024}, 264),
         "two-tiles-a-share": ({"requests": 3, "keys": 257}, 6),
         "only-the-window-counts": ({"window": 1023, "new": 2}, 5),
         "two-shares": ({"heads": (132, 132)}, 2),
         "longest-verify": ({"heads": (1, 1), "new": 16}, 264),
+        "prefill-over-a-context": ({"new": 17}, 132),
+        "many-prefills": ({"requests": 2, "new": 4096, "keys": 4096}, 132),
+        "only-the-chunk-counts": ({"chunk": 1024}, 5),
     },
 )
 def test_shares_fill_the_card_once(example):
     step, shares = example
     plan = plan_for(**step)
     assert plan.shares == shares
-    assert plan.scratch.output.shape[::2] == (step.get("new", 1), 2 * shares)
+    assert plan.scratch.segments == 2 * shares
+
+
+@named("example", {"decode": (1, 8, 1), "prefill": (999, 8, 17), "ragged": (999, 3, 44)})
+def test_scratch_holds_the_tokens_of_one_block(example):
+    new, group, tokens = example
+    assert plan_for(requests=2, new=new, heads=(group, 1)).scratch.rows == tokens
 
 
 @named(
@@ -46,7 +55,8 @@ def test_shares_fill_the_card_once(example):
     {
         "short-contexts": {"requests": 9, "keys": 256},
         "short-window": {"window": 128},
-        "prefill": {"new": 17},
+        "prefill-fills-the-card": {"new": 8192},
+        "prefill-with-no-context": {"new": 1024, "keys": 1024},
         "very-many-requests": {"requests": 1025},
         "heads-fill-the-card": {"heads": (133, 133)},
         "no-tokens": {"new": 0},

@@ -79,10 +79,15 @@ def _mutants_of(file):
             yield Fault(name=name, file=file, edits={text: f"{before}({ast.unparse(new)}){after}"})
 
 
+def _is_interpreted(path):
+    """The interpreter runs the portable twin of a kernel in Gluon."""
+    return "@gluon.jit" not in path.read_text()
+
+
 def mutants(seed):
     """All of them, in an order that a change to one function leaves alone for the others."""
     kernels = sorted((PACKAGE / "kernels").glob("*/*_kernel.py"))
-    files = [path.relative_to(PACKAGE).as_posix() for path in kernels]
+    files = [path.relative_to(PACKAGE).as_posix() for path in kernels if _is_interpreted(path)]
     files += [planner for catalogue in catalogues().values() for planner in catalogue.planners]
     return sorted(
         (mutant for file in files for mutant in _mutants_of(file)),

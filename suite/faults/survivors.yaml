@@ -2,7 +2,7 @@
 - name: "comparison in select: tl.max(count_marks(best >= least, LANES) - tl.minimum(k, length)) >= 0 -> tl.max(count_marks(best >= least, LANES) - tl.minimum(k, length)) > 0"
   why: Shortlists that would just serve are passed over, and the row is dealt instead.
   equivalent: true
-- name: "constant in request_tiles: (end_tile - first_tile, <1>), 0) -> 2"
+- name: "constant in measure: ys, KEYS) - first_tile, <1>) -> 2"
   why: A request of one tile is given room for two. The second is empty.
   equivalent: true
 - name: "constant in _load_scales:  1 if TILE is None else <64> // TILE -> 65"
@@ -11,8 +11,8 @@
 - name: "comparison in select: tl.max(length) > TILE -> tl.max(length) >= TILE"
   why: A row that just fits a tile is dealt first, which is right for any length.
   equivalent: true
-- name: "comparison in _cut_request: ends <= (entry + 1) * share -> ends < (entry + 1) * share"
-  why: Where a request ends just at a share's end, neither it nor the next is cut there.
+- name: "comparison in _cut_block: shares < lengths[4] -> shares <= lengths[4]"
+  why: With as many shares as requests, there are entries enough for either way of counting them.
   equivalent: true
 - name: "constant in convolve: token * stride_slots) < <0>): -> 1"
   why: A tile that ends in slot 0 takes the path that can read the state, which is right for any tile.
@@ -35,14 +35,11 @@
 - name: "constant in nearest_code: int32, bitcast=True) >> <28> & 8) -> 29"
   why: The shift repeats the sign, so bit 3 is the sign either way.
   equivalent: true
-- name: "comparison in merge: raised > float('-inf') -> raised >= float('-inf')"
-  why: It matters only if a row sees no key in its first 16 parts. A block's windows start within 9.
-  equivalent: true
 - name: "constant in _find_block: middle = (low + high + <1>) // 2 -> 2"
   why: The middle is still above low and at most high, so the search ends in the same place.
   equivalent: true
-- name: "mask in _cut_request: (parts > 1) & ((first == entry) | ~by_share) -> parts > 1"
-  why: Several programs merge one request, and store the same values.
+- name: "comparison in measure: blocks < 2 * shares -> blocks <= 2 * shares"
+  why: A request's blocks are right both in the line and off it.
   equivalent: true
 - name: "constant in quantize: _range(len(sizes) - 1, -<1>, -1): -> 2"
   why: The loop takes one more step, with an index of 0.

@@ -16,6 +16,7 @@ from suite.indexer.case import IndexerCase
 from suite.indexer.operations import LOGITS
 from suite.moe.case import ExpertsCase
 from suite.moe.operations import EXPERTS
+from suite.naming import named
 
 pytestmark = [pytest.mark.platform, pytest.mark.silicon, pytest.mark.sm90]
 
@@ -62,3 +63,16 @@ def test_fp4_unpacking_of_experts(rig, builtin, format):
 def test_overlapped_launches(rig, builtin):
     case = AttentionCase(requests=((1, 9000), (1, 700)), pattern="noise")
     assert_twins_agree(rig, builtin, ATTENTION, case, "out")
+
+
+@named(
+    "case",
+    {
+        "mixed": AttentionCase(requests=((300, 300), (1, 2000), (70, 1500))),
+        "verify": AttentionCase(requests=((12, 3000), (9, 500)), window=1000, softcap=20.0),
+        "fp8": AttentionCase(requests=((1, 3000), (4, 70)), fp8=True),
+        "subnormal-fp8": AttentionCase(requests=((1, 3000),), fp8=True, descales=(256.0, 1e3)),
+    },
+)
+def test_attention_loops(rig, builtin, case):
+    assert_twins_agree(rig, builtin, ATTENTION, case.but(pattern="noise"), "out")

@@ -1,5 +1,5 @@
 # mypy: disable-error-code="no-untyped-def, untyped-decorator"
-"""The two things that the kernels do on Hopper alone. Neither changes a bit of any result."""
+"""What the kernels do on Hopper alone. None of it changes a bit of any result."""
 
 import triton
 import triton.language as tl
@@ -51,4 +51,36 @@ def unpack_pairs(words, scales, TINY: tl.constexpr = False):
     CODE: tl.constexpr = _UNPACK_TINY if TINY else _UNPACK
     return tl.inline_asm_elementwise(
         CODE, "=&r,=&r,=&r,=&r,r,r", [words, scales], (tl.bfloat16,) * 4, is_pure=True, pack=2
+    )
+
+
+# A byte is widened with its sign, and shifted so that its exponent and mantissa end where bf16's
+# exponent does. The product with 2^120 then corrects the bias, of subnormal values too.
+_WIDEN = (
+    "prmt.b32 t, {word}, 0, {bytes}; shl.b32 t, t, 4; and.b32 t, t, 0x87F087F0;"
+    "mul.bf16x2 {to}, t, bias;"
+)
+_WIDEN_FOUR, _WIDEN_PAIRS = (
+    tl.constexpr(
+        "{ .reg .b32 t, bias; mov.b32 bias, 0x7B807B80;"
+        + "".join(_WIDEN.format(word="$2", bytes=b, to=f"${n}") for n, b in enumerate(order))
+        + "}"
+    )
+    for order in (("0x9180", "0xB3A2"), ("0xA280", "0xB391"))
+)
+
+
+@triton.jit
+def widen_fp8(codes):
+    """The bytes of finite e4m3fn values as bf16. Triton converts one at a time, through fp16."""
+    return tl.inline_asm_elementwise(
+        _WIDEN_FOUR, "=&r,=&r,r", [codes], tl.bfloat16, is_pure=True, pack=4
+    )
+
+
+@triton.jit
+def widen_fp8_pairs(words):
+    """Likewise for the low and the high bytes of 16-bit words."""
+    return tl.inline_asm_elementwise(
+        _WIDEN_PAIRS, "=&r,=&r,r", [words], (tl.bfloat16,) * 2, is_pure=True, pack=2
     )

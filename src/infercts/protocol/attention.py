@@ -23,8 +23,10 @@ FAMILY = Family(
                 "softcap",
                 "sinks",
             ),
-            sizes=("heads", "kv_heads", "group", "requests", "query_len", "seq_len"),
-            roundings=("16-bit-partials",),
+            opt_in=("fp8-queries", "chunk"),
+            sizes=("heads", "kv_heads", "group", "k_size", "requests", "query_len", "seq_len"),
+            formats=("fp8-to-bfloat16", "fp8-to-float16"),  # of fp8 queries, and of their output
+            roundings=("16-bit-partials", "fp8-weights", "short-accumulator"),
         ),
     },
     hooks=("plan_attention", "pack_kv_cache"),
@@ -52,3 +54,5 @@ class Scoring:
     sinks: Tensor | None = None  # fp32 [Hq]
     k_descale: Tensor | None = None  # fp32 scalars, for fp8 caches
     v_descale: Tensor | None = None
+    q_descale: Tensor | None = None  # likewise, for fp8 queries
+    chunk: int | None = None  # in place of a window: a query sees only its own chunk's keys

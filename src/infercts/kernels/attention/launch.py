@@ -1,22 +1,29 @@
 """Launches paged attention: one pass, or parts of the keys and their merge."""
 
+from types import ModuleType
+from typing import Any
+
+import torch
 from torch import Tensor
 
 from infercts.kernels import hopper
 from infercts.kernels.arguments import ceil_div, power_of_two_above, require_runnable
+from infercts.kernels.attention import sweep_kernel
 from infercts.kernels.attention.attend_kernel import attend
 from infercts.kernels.attention.merge_kernel import merge
 from infercts.kernels.attention.plan import Plan, Scratch
-from infercts.kernels.attention.tiles import tiles_for
+from infercts.kernels.attention.shares import MOST_REQUESTS
+from infercts.kernels.attention.tiles import Tiles, tiles_for
 from infercts.kernels.attention.validate import validate
 from infercts.protocol import AttentionBatch, Scoring
 
 _WARP_ELEMENTS, _LEAST_COLUMNS = 1024, 16  # of a merge
 _CARD_ELEMENTS = 2**20  # what all its programs can hold at once
 _MERGE_REGISTERS = 128  # with fewer, its loads wait for one another
-_LEAST_MERGED, _MOST_MERGED = 16, 256  # parts at a time
-_LEAST_LINE = 32  # of requests; a narrower one would be no faster, and one more build
-_LONGEST_WINDOW = 2**30  # beyond any context, and small enough for the kernel's 32-bit positions
+_LEAST_MERGED, _MOST_MERGED = 8, 256  # parts at a time
+_CUT_PROGRAMS = 16  # that merge the rows of a block, for each cut in it
+_SHORT_LINE = 64  # of requests; each length of line is one more build
+_LONGEST_SPAN = 2**30  # beyond any context, and small enough for the kernel's 32-bit positions
 
 
 def paged_attention(
@@ -44,50 +51,75 @@ def paged_attention(
         return
 
     tiles = tiles_for(q, k_cache, v_cache, batch, plan.target)
-    one_block_each = request_tokens * group <= tiles.rows
+    request_rows, all_rows = request_tokens * group, tokens * group
+    one_block_each = request_rows <= tiles.rows
     if plan.shares:
-        blocks, parts = ceil_div(request_tokens * group, tiles.rows), plan.shares
-        line = max(_LEAST_LINE, power_of_two_above(requests))
+        # Only requests with more than one block can be off the line.
+        full_blocks = 0 if one_block_each else all_rows // tiles.rows
+        programs, segments = plan.shares + full_blocks + min(requests, full_blocks), 1
+        line = _SHORT_LINE if requests <= _SHORT_LINE else MOST_REQUESTS
     else:
-        blocks = requests if one_block_each else tokens * group // tiles.rows + requests
-        line, parts = None, plan.scratch.segments if plan.scratch else 1
-    window = None if scoring.window is None else int(min(scoring.window, _LONGEST_WINDOW))
-    outputs = out, *out.stride(), *_scratch_arguments(plan.scratch)
-    lengths = *_with_stride(batch.query_start_loc), *_with_stride(batch.seq_lens)
-    attend[blocks, kv_heads, parts](
-        q, *q.stride(), k_cache, *k_cache.stride(), v_cache, *v_cache.stride(), *outputs, *lengths,
-        batch.block_table, *batch.block_table.stride(), requests, int(one_block_each),
-        float(scoring.scale), window,
-        None if scoring.softcap is None else float(scoring.softcap),
-        *_with_stride(scoring.sinks), scoring.k_descale, scoring.v_descale,
-        GROUP=group, PAGE=page_size, K_SIZE=k_size, V_SIZE=v_size,
-        ROWS=tiles.rows, KEYS=tiles.keys,
-        K_MAIN=tiles.k_main, K_TAIL=tiles.k_tail, V_WIDTH=tiles.v_width, REQUESTS=line,
+        programs = requests if one_block_each else all_rows // tiles.rows + requests
+        line, segments = None, plan.scratch.segments if plan.scratch else 1
+    lined_rows = tiles.rows if line and not one_block_each else None
+    # Optional inputs are switched at run time, since each variant of a kernel is one more build.
+    unused = batch.seq_lens.view(torch.float32)
+    outputs = out, *out.stride(), *_scratch_arguments(plan.scratch, unused)
+    sinks = (unused, 0, 0) if scoring.sinks is None else (*_with_stride(scoring.sinks), 1)
+    lengths = *_with_stride(batch.query_start_loc), *_with_stride(batch.seq_lens), requests
+    span = int(min(scoring.window or scoring.chunk or _LONGEST_SPAN, _LONGEST_SPAN))
+    reach = span, int(scoring.chunk is not None)
+    kernel, sweeping = _kernel(tiles)
+    kernel[programs * kv_heads, segments](
+        q, *q.stride(), k_cache, *k_cache.stride(), v_cache, *v_cache.stride(), *outputs,
+        *lengths, *reach, batch.block_table, *batch.block_table.stride(),
+        kv_heads, group, plan.shares or 0, int(one_block_each), int(plan.scratch is not None),
+        float(scoring.scale), scoring.softcap and float(scoring.softcap), *sinks,
+        scoring.q_descale, scoring.k_descale, scoring.v_descale,
+        PAGE=page_size, K_SIZE=k_size, V_SIZE=v_size, ROWS=tiles.rows, KEYS=tiles.keys,
+        K_MAIN=tiles.k_main, K_TAIL=tiles.k_tail, V_WIDTH=tiles.v_width, BUFFERS=tiles.buffers,
+        PAIRS=tiles.pairs, REQUESTS=line, BLOCKS=lined_rows is not None,
+        INDICES=sweeping.indices, SWEEP=sweeping.sweep,
         num_warps=tiles.warps, num_stages=tiles.stages, **hopper.launch_options(),
     )  # fmt: skip
     if plan.scratch is None:
         return
 
-    rows, usual_parts = tokens, parts
-    if plan.shares:
-        rows, usual_parts = min(requests, parts) * request_tokens, ceil_div(parts, requests) + 1
-    wanted = min(usual_parts, parts, ceil_div(_CARD_ELEMENTS, rows * query_heads * v_size))
+    parts = plan.shares or segments
+    if not plan.shares:
+        entries, entry_programs, usual_parts = all_rows, 1, parts
+    elif one_block_each:
+        entries, entry_programs = min(requests, parts), request_rows
+        usual_parts = ceil_div(parts, requests) + 1
+    else:
+        entries, entry_programs, usual_parts = parts, _CUT_PROGRAMS, 1
+    row_programs = entries * entry_programs
+    wanted = min(usual_parts, parts, ceil_div(_CARD_ELEMENTS, row_programs * kv_heads * v_size))
     at_once = min(max(power_of_two_above(wanted), _LEAST_MERGED), _MOST_MERGED)
     columns = min(power_of_two_above(v_size), max(_LEAST_COLUMNS, _WARP_ELEMENTS // at_once))
-    merge[rows, query_heads, ceil_div(v_size, columns)](
-        *outputs, *lengths, requests, window, *_with_stride(scoring.sinks), parts, request_tokens,
-        V_SIZE=v_size, PARTS=at_once, COLUMNS=columns, KEYS=line and tiles.keys, REQUESTS=line,
+    merge[row_programs, kv_heads, ceil_div(v_size, columns)](
+        *outputs, *lengths, *reach, *sinks, parts, group, entry_programs,
+        V_SIZE=v_size, PARTS=at_once, COLUMNS=columns,
+        ROWS=lined_rows, KEYS=line and tiles.keys, REQUESTS=line,
         num_warps=ceil_div(at_once * columns, _WARP_ELEMENTS),
         **hopper.launch_options(_MERGE_REGISTERS),
     )  # fmt: skip
 
 
-def _scratch_arguments(scratch: Scratch | None) -> tuple[object, ...]:
+def _kernel(tiles: Tiles) -> tuple[Any, ModuleType]:
+    if tiles.overlaps and hopper.is_active():
+        from infercts.kernels.attention import hopper_sweep_kernel  # the interpreter has no Gluon
+
+        return hopper_sweep_kernel.attend, hopper_sweep_kernel
+    return attend, sweep_kernel
+
+
+def _scratch_arguments(scratch: Scratch | None, unused: Tensor) -> tuple[object, ...]:
     if scratch is None:
-        return None, 0, 0, 0, None, None, 0, 0
+        return unused, 0, 0, 0, unused, unused, 0, 0
     statistics = scratch.maximum, scratch.exp_sum, *scratch.maximum.stride()[:2]
     return scratch.output, *scratch.output.stride()[:3], *statistics
 
 
-def _with_stride(vector: Tensor | None) -> tuple[Tensor | None, int]:
-    return vector, 0 if vector is None else vector.stride(0)
+def _with_stride(vector: Tensor) -> tuple[Tensor, int]:
+    return vector, vector.stride(0)

@@ -1,51 +1,75 @@
 # mypy: disable-error-code="no-untyped-def, untyped-decorator"
-"""The work-balanced split: all requests' key tiles lie in one line, which is cut into equal shares.
+"""The work-balanced split: blocks of rows lie in one line, which is cut into equal shares.
 
-Every program works this out from the lengths on the device, so a graph can replay with any. A share
-may cut two requests, its first and its last. Their partial results go to its two scratch segments.
+A block takes one place in the line for each key tile of its request. Every program works this out
+from the lengths on the device, so a graph can replay with any. A share may cut two blocks, its
+first and its last. Their partial results go to its two scratch segments.
+
+`blocking` is None if no request has more than one block. Otherwise it holds the query heads of a KV
+head, the rows of a block, and the number of shares. `reach` holds the size of the window or the
+chunk, and whether it is a chunk.
 """
 
 import triton
 import triton.language as tl
 
-
-@triton.jit
-def tile_range(first_position, end_key, window, KEYS: tl.constexpr):
-    """For queries from `first_position` on: the first key that they see, and their tiles' range."""
-    first_key = 0
-    if window is not None:
-        first_key = tl.maximum(first_position - window + 1, 0)
-    return first_key, first_key // KEYS, tl.cdiv(end_key, KEYS)
+# Starting and ending a large block takes about as long as this many tiles.
+_BLOCK_PLACES = tl.constexpr(2)
 
 
 @triton.jit
-def request_tiles(new_tokens, keys, window, KEYS: tl.constexpr):
-    """A request's first tile, and how many it has. Rows with no key still need their zeros."""
-    _, first_tile, end_tile = tile_range(keys - new_tokens, keys, window, KEYS)
-    return first_tile, tl.where(new_tokens > 0, tl.maximum(end_tile - first_tile, 1), 0)
+def first_visible(position, reach):
+    span, is_chunked = reach
+    first = tl.maximum(position - span + 1, 0)
+    if is_chunked:
+        first = tl.maximum(position, 0) // span * span
+    return first
 
 
 @triton.jit
-def line_up(
-    starts, stride_starts, seq_lens, stride_seq_lens, requests, window,
-    KEYS: tl.constexpr, REQUESTS: tl.constexpr,
-):  # fmt: skip
-    """Each request's count of tiles, and where they end in the line."""
-    request = tl.arange(0, REQUESTS)
+def measure(new_tokens, keys, reach, blocking, KEYS: tl.constexpr):
+    """A request's first tile, the places of each of its blocks, and its blocks in and off the line.
+
+    Rows with no key still take a place, since they need their zeros.
+    """
+    first_key = first_visible(keys - new_tokens, reach)
+    first_tile = first_key // KEYS
+    places = tl.maximum(tl.cdiv(keys, KEYS) - first_tile, 1)
+    blocks = (new_tokens > 0).to(tl.int32)
+    lined = blocks
+    if blocking is not None:
+        group, rows, shares = blocking
+        places += _BLOCK_PLACES
+        blocks = tl.cdiv(new_tokens * group, rows)
+        # Blocks stay off the line where they fill the card by themselves, because they then read
+        # the same keys at the same time, and where their lengths differ by more than half.
+        is_narrow = (blocks < 2 * shares) & (keys - first_key >= 2 * new_tokens)
+        lined = tl.where((blocks == 1) | is_narrow, blocks, 0)
+    return first_tile, places, lined, blocks - lined
+
+
+@triton.jit
+def measure_all(request, lengths, reach, blocking, KEYS: tl.constexpr):
+    """`measure` for a vector of requests, which may run past the last one."""
+    starts, stride_starts, seq_lens, stride_seq_lens, requests = lengths
     exists = request < requests
     first_token = tl.load(starts + request * stride_starts, mask=exists, other=0)
     end_token = tl.load(starts + (request + 1) * stride_starts, mask=exists, other=0)
     keys = tl.load(seq_lens + request * stride_seq_lens, mask=exists, other=0)
-    _, tiles = request_tiles(end_token - first_token, keys, window, KEYS)
-    return tiles, tl.cumsum(tiles, 0)
+    return measure(end_token - first_token, keys, reach, blocking, KEYS)
 
 
 @triton.jit
-def first_after(passed, tiles):
-    """The first request that is not `passed`, and where its tiles begin in the line."""
-    return tl.sum(passed.to(tl.int32)), tl.sum(tl.where(passed, tiles, 0))
+def share_size(all_places, shares, blocking):
+    return tl.maximum(tl.cdiv(all_places, shares), 1 if blocking is None else 2 * _BLOCK_PLACES)
+
+
+@triton.jit
+def first_after(passed, places):
+    """The first request that is not `passed`, and where it begins in the line."""
+    return tl.sum(passed.to(tl.int32)), tl.sum(tl.where(passed, places, 0))
 
 
 @triton.jit
 def segment_of(share, is_first_part):
-    return 2 * share + is_first_part.to(tl.int32)
+    return 2 * share + tl.cast(is_first_part, tl.int32)

@@ -8,15 +8,14 @@ from torch import Tensor
 
 from infercts.kernels.arguments import ceil_div
 from infercts.kernels.attention.plan import Plan, Scratch
-from infercts.kernels.attention.tiles import tiles_for
+from infercts.kernels.attention.tiles import block_tokens, tiles_for
 from infercts.protocol import AttentionBatch, Scoring
 from infercts.targets import Target
 
 if TYPE_CHECKING:
     from infercts.protocol import Allocator
 
-_MOST_REQUESTS = 1024  # every program holds all their lengths
-_MOST_QUERY = 16  # beside a prefill, most of a decode's blocks of rows would be empty
+MOST_REQUESTS = 1024  # every program holds all their lengths
 _LEAST_SHARE = 2  # tiles; less would not pay for the merge
 
 
@@ -34,14 +33,14 @@ def plan_shares(
     requests, longest_query = len(batch.seq_lens), min(batch.max_query_len, tokens)
     tiles = tiles_for(q, k_cache, v_cache, batch, target)
     blocks = ceil_div(longest_query * (heads // kv_heads), tiles.rows)
-    keys = batch.max_seq_len
-    if scoring.window is not None:
-        keys = min(keys, scoring.window + longest_query)
-    request_shares = ceil_div(keys, tiles.keys * _LEAST_SHARE)
-    programs = target.compute_units * tiles.programs_per_unit
-    shares = min(programs // max(blocks * kv_heads, 1), requests * request_shares)
-    is_decode = 0 < longest_query <= _MOST_QUERY and requests <= _MOST_REQUESTS
-    if not is_decode or min(shares, request_shares) < 2:
+    reach = min(n for n in (scoring.window, scoring.chunk, batch.max_seq_len) if n is not None)
+    keys = min(batch.max_seq_len, reach + longest_query)
+    block_shares = ceil_div(keys, tiles.keys * _LEAST_SHARE)
+    filling = target.compute_units * tiles.programs_per_unit // kv_heads
+    shares = min(filling, requests * blocks * block_shares)
+    # See `measure` for the blocks that stay off the line.
+    is_lone_prefill = requests == 1 and blocks > 1 and (blocks >= 2 * shares or keys < 2 * tokens)
+    if min(shares, block_shares) < 2 or requests > MOST_REQUESTS or is_lone_prefill:
         return Plan(target)
-    scratch = Scratch.allocate(allocator, longest_query, heads, 2 * shares, v_size)
-    return Plan(target, scratch, shares)
+    rows = block_tokens(longest_query, heads // kv_heads)
+    return Plan(target, Scratch.allocate(allocator, rows, heads, 2 * shares, v_size), shares)

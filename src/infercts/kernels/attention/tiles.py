@@ -1,12 +1,13 @@
 """Tile sizes, by rule from the shapes and the target's shared memory."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
+from itertools import product
 
 from torch import Tensor
 
 from infercts.errors import InputError
-from infercts.kernels.arguments import power_of_two_above
+from infercts.kernels.arguments import ceil_div, power_of_two_above
 from infercts.protocol import AttentionBatch
 from infercts.targets import Target
 
@@ -16,6 +17,8 @@ _PORTABLE_SHARED_BYTES = 65536
 _ROOMY_SHARED_BYTES = 128 * 1024
 # fp32 sums that one program keeps in registers.
 _ACCUMULATORS = 128 * 128
+_MOST_ROWS, _WARPGROUP_ROWS = 128, 64
+SLAB = 64  # 16-bit columns in one swizzled row of Hopper's shared memory
 _RESIDENT_WARPS = 8  # that a compute unit holds whatever their registers
 # (keys in a tile, tiles in shared memory, programs that must fit a unit), fastest first.
 _KEY_TILES = (64, 2, 1), (32, 2, 1), (32, 1, 1), (16, 1, 1)
@@ -36,13 +39,49 @@ class Tiles:
     warps: int
     stages: int
     programs_per_unit: int  # that a compute unit holds at once
+    overlaps: bool = False  # whether they are for Hopper's own loop
+    buffers: int | None = None  # tiles that this loop keeps in shared memory
+    pairs: bool = False  # whether fp8 values are read two at a time
+
+
+def block_tokens(longest_query: int, group: int) -> int:
+    """The most tokens that have a row in one block."""
+    return min(longest_query, ceil_div(_MOST_ROWS - 1, group) + 1)
 
 
 def tiles_for(
     q: Tensor, k_cache: Tensor, v_cache: Tensor, batch: AttentionBatch, target: Target | None
 ) -> Tiles:
     rows = int(min(batch.max_query_len, len(q))) * (q.shape[1] // k_cache.shape[2])
-    return _choose(rows, q.shape[2], v_cache.shape[3], k_cache.element_size() == 1, target)
+    sizes, is_fp8 = (q.shape[2], v_cache.shape[3]), k_cache.element_size() == 1
+    tiles = _choose(rows, *sizes, is_fp8, target)
+    if target is None or target.arch != "sm_90" or not all(map(_is_aligned, (k_cache, v_cache))):
+        return tiles
+    return _for_hopper(tiles, rows, is_fp8, target.shared_memory_bytes)
+
+
+def _is_aligned(cache: Tensor) -> bool:
+    """Whether Triton can tell that each key begins at a multiple of 16 bytes, and has no gaps."""
+    *strides, last = cache.stride()
+    return last == 1 and not any(n % 16 for n in (*strides, cache.data_ptr(), 2 * cache.shape[3]))
+
+
+@cache
+def _for_hopper(tiles: Tiles, request_rows: int, is_fp8: bool, shared_bytes: int) -> Tiles:
+    if is_fp8:
+        return replace(tiles, pairs=tiles.v_width >= 2 * MIN_DOT)
+    k_width, v_width = ceil_div(tiles.k_main + tiles.k_tail, SLAB) * SLAB, tiles.v_width
+    if request_rows <= _WARPGROUP_ROWS // 2 or v_width < SLAB or max(k_width, v_width) > 256:
+        return tiles
+    rows = _WARPGROUP_ROWS if request_rows <= _WARPGROUP_ROWS else _MOST_ROWS
+    keys = 128 if rows == _MOST_ROWS and v_width <= 128 and k_width < 256 else 64
+    for resident, buffers in product(range(_MOST_ROWS // rows, 0, -1), (3, 2)):
+        if resident * 2 * (rows * k_width + buffers * keys * (k_width + v_width)) < shared_bytes:
+            break
+    return Tiles(
+        rows, keys, tiles.k_main, tiles.k_tail, v_width, warps=rows // 16, stages=2,
+        programs_per_unit=resident, buffers=buffers, overlaps=True,
+    )  # fmt: skip
 
 
 @cache
@@ -59,7 +98,7 @@ def _choose(
     # Widening fp8 takes registers, and so do operands that cannot wait in shared memory.
     is_roomy = not is_fp8 and shared_bytes >= _ROOMY_SHARED_BYTES
     widest = max(v_width, power_of_two_above(k_size))
-    most_rows = min(128 if is_roomy else 64, _ACCUMULATORS // widest)
+    most_rows = min(_MOST_ROWS if is_roomy else 64, _ACCUMULATORS // widest)
     rows = max(MIN_DOT, min(power_of_two_above(request_rows), most_rows))
     while rows >= MIN_DOT:
         preferred = () if is_fp8 else _FEW_ROWS_TILES.get(rows, ())

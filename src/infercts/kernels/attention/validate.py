@@ -9,6 +9,7 @@ from torch import Tensor
 from infercts.errors import InputError
 from infercts.kernels.arguments import HALF_TYPES, Operands, require, require_count
 from infercts.kernels.attention.plan import Plan, Scratch
+from infercts.kernels.attention.tiles import block_tokens
 from infercts.protocol import AttentionBatch, Scoring
 
 FP8_TYPES = (torch.float8_e4m3fn, torch.float8_e4m3fnuz)
@@ -25,14 +26,17 @@ def validate(
 ) -> None:
     operands = Operands()
     validate_inputs(operands, q, k_cache, v_cache, batch, scoring)
-    operands.check("out", out, "tokens, query heads, V head size", (q.dtype,))
+    out_types = HALF_TYPES if q.dtype in FP8_TYPES else (q.dtype,)
+    operands.check("out", out, "tokens, query heads, V head size", out_types)
     if plan is not None:
         require(
             isinstance(plan, Plan),
             f"step must be None or come from plan_attention, not {type(plan).__name__}",
         )
         if plan.scratch is not None:
-            tokens = min(len(q), batch.max_query_len) if plan.shares else len(q)
+            tokens, group = len(q), q.shape[1] // k_cache.shape[2]
+            if plan.shares:
+                tokens = block_tokens(min(tokens, batch.max_query_len), group)
             _validate_scratch(operands, plan.scratch, tokens, out.shape[2])
 
 
@@ -44,9 +48,10 @@ def validate_inputs(
     batch: AttentionBatch,
     scoring: Scoring,
 ) -> None:
-    operands.check("q", q, "tokens, query heads, K head size", HALF_TYPES)
+    operands.check("q", q, "tokens, query heads, K head size", (*HALF_TYPES, *FP8_TYPES))
+    cache_types = (q.dtype,) if q.dtype in FP8_TYPES else (q.dtype, *FP8_TYPES)
     cache_dims = "pages, page size, KV heads"
-    operands.check("k_cache", k_cache, f"{cache_dims}, K head size", (q.dtype, *FP8_TYPES))
+    operands.check("k_cache", k_cache, f"{cache_dims}, K head size", cache_types)
     operands.check("v_cache", v_cache, f"{cache_dims}, V head size", (k_cache.dtype,))
     require(
         0 not in (*q.shape[1:], *v_cache.shape[1:]), "head counts and sizes, and pages, cannot be 0"
@@ -77,12 +82,14 @@ def _validate_scoring(operands: Operands, scoring: Scoring) -> None:
         raise InputError(f"scale must be a finite number, not {scale!r}")
     if softcap is not None and not (isinstance(softcap, Real) and 0 < softcap < math.inf):
         raise InputError(f"softcap must be a positive number, or None for no cap, not {softcap!r}")
-    if scoring.window is not None:
-        require_count("window", scoring.window, least=1)
+    for name, span in ("window", scoring.window), ("chunk", scoring.chunk):
+        if span is not None:
+            require_count(name, span, least=1)
+    require(None in (scoring.window, scoring.chunk), "a layer has a window or a chunk, not both")
     if scoring.sinks is not None:
         operands.check("sinks", scoring.sinks, "query heads", (torch.float32,))
-    for name, descale in ("k_descale", scoring.k_descale), ("v_descale", scoring.v_descale):
-        if descale is not None:
+    for name in "q_descale", "k_descale", "v_descale":
+        if (descale := getattr(scoring, name)) is not None:
             is_scalar = isinstance(descale, Tensor) and descale.numel() == 1
             require(is_scalar, f"{name} must be a tensor of one element, or None")
             operands.check(name, descale.view(1), "one", (torch.float32,))
