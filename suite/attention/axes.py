@@ -4,7 +4,7 @@ from suite.common.axes import PAGED, Crossing, classes, listed, setting, values
 from suite.common.batch_axes import batch_axes, reaching
 from suite.common.drawing import DTYPES
 
-_KEYS_BEHIND = 20  # that a window hides at least
+_KEYS_BEHIND = 20  # that a window or a chunk hides at least
 
 
 def _kv_heads(count):
@@ -17,6 +17,14 @@ def _group(size):
 
 def _window(size):
     return lambda case: reaching(case, size + _KEYS_BEHIND).but(window=size)
+
+
+def _chunk(size):
+    def change(case):
+        page = case.page_size or 1
+        return reaching(case, -(-size // page) * page + _KEYS_BEHIND).but(chunk=size)
+
+    return change
 
 
 def _cost(case):
@@ -49,8 +57,11 @@ AXES = {
     "head size": listed("head_sizes", "head_size", 32, 64, 80, 128, 256, diffkv=(192, 128)),
     "dtype": listed("dtypes", "dtype", *DTYPES),
     "page size": listed("page_sizes", "page_size", 16, 48, 64, 256),
-    "cache": values("fp8", plain_cache=False, fp8_cache=True),
-    "window": {"no-window": setting()} | classes(_window, 7, 128, 1024, window=69),
+    "cache": values("fp8", plain_cache=False, fp8_cache=True)
+    | values("fp8_queries", fp8_queries=True),
+    "window": {"no-window": setting()}
+    | classes(_window, 7, 128, 1024, window=69)
+    | classes(_chunk, chunk=96, long_chunk=1024),
     "softcap": {"no-softcap": setting()} | values("softcap", 30.0, 50.0, softcap=5.0),
     "sinks": values("sinks", no_sinks=False, sinks=True),
     "scale": {
@@ -63,10 +74,10 @@ AXES = {
     **PAGED,
 }
 CROSSING = Crossing(
-    rows=300,
+    rows=210,
     main=("step", "requests", "KV heads", "group", "cache", "dtype", "sinks"),
     cost=_cost,
-    builds=80,
+    builds=35,
     built=(
         "step",
         "new tokens",
@@ -75,9 +86,8 @@ CROSSING = Crossing(
         "dtype",
         "page size",
         "cache",
-        "sinks",
         "splits",
     ),
-    switched=("window", "softcap"),
+    switched=("softcap",),
     inputs=setting(pattern="landmarks", repeats=True),
 )

@@ -24,9 +24,11 @@ class AttentionCase(ServingCase, frozen=True, kw_only=True):
     dtype: str | None = None
     page_size: int | None = None
     fp8: bool = False
+    fp8_queries: bool = False  # which come with an fp8 cache, whatever `fp8` says
     descales: tuple[float, float] | None = None  # None for those that fill fp8's range
     scale: float | None = None
     window: int | None = None
+    chunk: int | None = None  # in place of a window; it is rounded up to whole pages
     softcap: float | None = None
     sinks: bool = False
     splits: int | None = None  # None for the backend's own policy
@@ -39,7 +41,7 @@ class AttentionCase(ServingCase, frozen=True, kw_only=True):
     window_before: int | None = None  # of a layer that has just run with the same batch
     fills_graph: bool = False  # whether padding gives it max_query_len rows for every request
     repeats: bool = False  # whether some requests of one size have the same numbers, to save time
-    forgotten: int = 0  # earlier keys of every request, which no query's window may reach
+    forgotten: int = 0  # earlier keys of every request, which no query may see; whole chunks
 
     @property
     def sizes(self):
@@ -49,6 +51,11 @@ class AttentionCase(ServingCase, frozen=True, kw_only=True):
     @property
     def longest_query(self):
         return max((new for new, _ in self.requests), default=0)
+
+    def first_visible(self, position):
+        if self.chunk:
+            return position - position % self.chunk
+        return max(0, position - self.window + 1) if self.window else 0
 
     @property
     def is_large(self):
@@ -60,10 +67,13 @@ class AttentionCase(ServingCase, frozen=True, kw_only=True):
 
     def settled(self, context):
         scope = context.scope
+        page_size = self.page_size or inside(PAGE_SIZES, scope.page_sizes)[0]
         return self.but(
+            fp8=self.fp8 or self.fp8_queries,
+            chunk=self.chunk and -(-self.chunk // page_size) * page_size,
             head_size=self.head_size or _head_sizes(scope)[0],
             dtype=self.dtype or inside(DTYPES, scope.dtypes)[0],
-            page_size=self.page_size or inside(PAGE_SIZES, scope.page_sizes)[0],
+            page_size=page_size,
         )
 
     def unavailable_on(self, target):
@@ -75,7 +85,9 @@ class AttentionCase(ServingCase, frozen=True, kw_only=True):
             "multi-query": any(1 < new <= LONGEST_VERIFY for new, _ in self.requests),
             "prefill": self.longest_query > LONGEST_VERIFY,
             "diffkv": self.sizes[0] != self.sizes[1],
-            "fp8-cache": self.fp8,
+            "fp8-cache": self.fp8 and not self.fp8_queries,
+            "fp8-queries": self.fp8_queries,
+            "chunk": self.chunk,
             "window": bool(self.window or self.window_before),
             "softcap": self.softcap is not None,
             "sinks": self.sinks,
@@ -85,11 +97,14 @@ class AttentionCase(ServingCase, frozen=True, kw_only=True):
             "heads": self.heads[0],
             "kv_heads": self.heads[1],
             "group": self.heads[0] // self.heads[1],
+            "k_size": self.sizes[0],
             "requests": len(self.requests),
             "query_len": self.longest_query,
             "seq_len": self.forgotten + max((keys for _, keys in self.requests), default=0),
         }
-        return Needs(self.features(uses), self.dtype, self.head_size, self.page_size, sizes=sizes)
+        formats = [f"fp8-to-{self.dtype}"] * self.fp8_queries
+        features = self.features(uses)
+        return Needs(features, self.dtype, self.head_size, self.page_size, formats, sizes)
 
 
 def _head_sizes(scope):
@@ -116,7 +131,7 @@ def draw_case(choose, context, long=False):
     kv_heads = choose([1, 2, 3])
     # The interpreter takes milliseconds a program, and a program is one segment of one head.
     few_programs = long or kv_heads * sum(new_tokens) <= 12
-    return AttentionCase(
+    case = AttentionCase(
         requests=tuple((new, new + choose(contexts)) for new in new_tokens),
         pattern=choose(["noise", "needles", "census", "ramp", "offset"]),
         heads=(kv_heads * choose([1, 2, 3, 4, 5, 8] if few_programs else [1, 2, 3]), kv_heads),
@@ -131,3 +146,8 @@ def draw_case(choose, context, long=False):
         pool=choose(["fused", "interleaved", "separate"]),
         **draw_serving(choose, scope),
     )
+    if "fp8-queries" in scope.opt_in and context.target.fp8 and choose([False] * 4 + [True]):
+        case = case.but(fp8_queries=True)
+    if "chunk" in scope.opt_in and not case.window and choose([False] * 3 + [True]):
+        case = case.but(chunk=choose(range(1, 3000 if long else 150)))
+    return case

@@ -18,6 +18,7 @@ def attention_case(model, layer, requests, **fields):
         dtype=model.dtype,
         fp8=model.fp8_cache,
         window=layer.window,
+        chunk=layer.chunk,
         softcap=layer.softcap,
         scale=layer.scale,
         sinks=layer.sinks,
@@ -30,7 +31,9 @@ def cases_of(model):
         case, (query, kv) = partial(attention_case, model, layer), layer.heads
         keys = _KEY_ELEMENTS // max(layer.head_size)
         long = max(min(keys // kv // 2, model.max_len), 512)
-        chunk_end = min(long, (layer.window or 0) + 1100)
+        prefill_end = min(long, (layer.window or 0) + 1100)
+        if layer.chunk:  # so that a prefill crosses the end of a chunk
+            prefill_end = min(layer.chunk + 50, model.max_len)
         # Fewer KV heads where all would not fit, each with its real group of query heads.
         fitting = min(max(keys // model.max_len, 1), kv)
         longest = case([(1, model.max_len)]).but(heads=(query // kv * fitting, fitting))
@@ -42,8 +45,11 @@ def cases_of(model):
             ),
             "verify": case([(4, long // 2 + 4), (4, 131)]),
             "prefill": case([(300, 300)], pattern="noise"),
-            "mixed": case([(1, long // 4 + 1), (130, chunk_end), (17, 17)]),
+            "mixed": case([(1, long // 4 + 1), (130, prefill_end), (17, 17)]),
             "longest": longest,
             "longest-census": longest.but(pattern="census"),
         }
+        if model.fp8_cache:  # engines then hand some kernels fp8 queries too
+            for name in "decode", "mixed":
+                steps[f"{name}-fp8-queries"] = steps[name].but(fp8_queries=True)
         yield from ((f"{layer.name}-{name}", c) for name, c in steps.items())

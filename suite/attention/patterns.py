@@ -49,7 +49,7 @@ def needles(case, draws, new, keys, scale):
     q, k, v = normal_operands(case, draws, new, keys)
     query_heads, kv_heads = case.heads
     last = torch.arange(keys - new, keys)[:, None].expand(new, query_heads)
-    first = (last - (case.window or keys) + 1).clamp(min=0)
+    first = torch.tensor([[case.first_visible(n)] for n in range(keys - new, keys)]).expand_as(last)
     edges = torch.tensor(_edges(draws, int(first[-1, 0]), keys, case.page_size))
 
     period = min(max(query_heads, 3), 16)
@@ -87,10 +87,10 @@ def landmarks(case, draws, new, keys, scale):
     """Even a single row shows every feature, and the loss of a key at an edge.
 
     A few keys at the edges together weigh about as much as all others. One lies just behind the
-    window. All scores are shifted to where a softcap bends them, or for some heads far from 0.
+    window or chunk. Scores are shifted to where a softcap bends them, or for some heads far from 0.
     """
     q, k, v = normal_operands(case, draws, new, keys)
-    first = max(0, keys - (case.window or keys))
+    first = case.first_visible(keys - 1)
     edges = _edges(draws, first, keys, case.page_size)
     marked = [keys - 1, keys - new, first, max(first - 1, 0)]
     marked += draws.python.sample(edges, min(len(edges), 4))
@@ -140,6 +140,15 @@ def offset(case, draws, new, keys, scale):
     return q / 4, k, v / 8 + draws.uniform(1, 4, *v.shape[1:])
 
 
+def pedestal(case, draws, new, keys, scale):
+    """The first key weighs 2^11 times any other, but those others have most of the weight."""
+    q, k, v = offset(case, draws, new, keys, scale)
+    k[..., 0], k[0, :, 0] = 0, _MARK
+    q /= 8
+    q[..., 0] = 11 * math.log(2) / (_MARK * scale)
+    return q, k, v
+
+
 def mean(case, draws, new, keys, scale):
     """Equal scores. Over 2^n keys the weights are exact, so any second rounding shows."""
     q, k, v = normal_operands(case, draws, new, keys)
@@ -164,6 +173,7 @@ def saturated(case, draws, new, keys, scale):
 PATTERNS = {
     pattern.__name__: pattern
     for pattern in (
-        normal, noise, needles, landmarks, census, ramp, sunken, offset, mean, extremes, saturated
+        normal, noise, needles, landmarks, census, ramp, sunken, offset, pedestal, mean, extremes,
+        saturated,
     )
 }  # fmt: skip

@@ -1,5 +1,7 @@
 """Paged attention, timed."""
 
+from functools import partial
+
 import torch
 
 from infercts import AttentionBatch, Scoring
@@ -25,10 +27,11 @@ class TimedAttention(AttentionCall):
         draws, (heads, kv_heads), dtype = DeviceDraws(stage), case.heads, getattr(torch, case.dtype)
         new_tokens, lengths = zip(*case.requests, strict=True)
         table, pages = draws.block_table(lengths, case.page_size)
-        self.q = draws.normal(sum(new_tokens), heads, case.sizes[0], dtype=dtype)
+        stored = getattr(torch, f"float8_{context.target.fp8}") if case.fp8 else dtype
+        q = draws.normal(sum(new_tokens), heads, case.sizes[0], dtype=dtype)
+        self.q = q.to(stored) if case.fp8_queries else q
         pool = draws.normal(pages, case.page_size, kv_heads, sum(case.sizes), dtype=dtype)
-        pool = pool.to(getattr(torch, f"float8_{context.target.fp8}")) if case.fp8 else pool
-        self._pages = pool.split(case.sizes, 3)
+        self._pages = pool.to(stored).split(case.sizes, 3)
         self.k_cache, self.v_cache = context.hook("pack_kv_cache", *self._pages) or self._pages
         self.out = stage.unguarded((len(self.q), heads, case.sizes[1]), dtype)
         indices = draws.ints(starts_of(new_tokens).tolist()), draws.ints(lengths), table
@@ -36,12 +39,22 @@ class TimedAttention(AttentionCall):
         sinks = draws.normal(heads, dtype=dtype).float() if case.sinks else None
         one = torch.ones((), device=stage.device) if case.fp8 else None
         scale = case.scale or case.sizes[0] ** -0.5
-        self.scoring = Scoring(scale, case.window, case.softcap, sinks, one, one)
+        self.scoring = Scoring(
+            scale,
+            case.window,
+            case.softcap,
+            sinks,
+            one,
+            one,
+            one if case.fp8_queries else None,
+            case.chunk,
+        )
 
     def check(self, _):
         assert_finite("out", self.out)
         case, (heads, kv_heads), sinks = self._case, self._case.heads, self.scoring.sinks
-        group, allowed = heads // kv_heads, allowances(self._context.scope, self.scoring.v_descale)
+        group = heads // kv_heads
+        allowed = allowances(self._context.scope, self.scoring.v_descale, case.fp8_queries)
         for turn, request in enumerate(sample(len(case.requests))):
             (new, length), table = case.requests[request], self.batch.block_table[request]
             kv_head, end = (
@@ -54,27 +67,32 @@ class TimedAttention(AttentionCall):
             keys = (x.flatten(0, 1)[:length, None].cpu().double() for x in pages)
             own_sinks = None if sinks is None else sinks[own].cpu().double()
             scoring = self.scoring.scale, case.window, case.softcap, own_sinks
-            answer = attention(
-                self.q[rows, own].cpu().double(), *keys, self.q.dtype, *scoring, **allowed
-            )
+            q = self.q[rows].cpu().double()[:, own]
+            answer = attention(q, *keys, self.out.dtype, *scoring, chunk=case.chunk, **allowed)
             assert_within(f"request {request}'s out", self.out[rows, own].cpu(), *answer)
 
 
-def workload(case, **must_reach):
-    keys, pairs, width = 0, 0, sum(case.sizes)
+def workload(case, group=None, **must_reach):
+    """The floor counts each visible key once, q and out, and the visible (query, key) pairs."""
+    (heads, kv_heads), (k_size, v_size), keys, pairs = case.heads, case.sizes, 0, 0
     for new, end in case.requests:
-        window = case.window or end
-        keys += min(end, window + new - 1)
-        pairs += sum(min(seen, window) for seen in range(end - new + 1, end + 1))
-    work = Work(
-        keys * case.heads[1] * width * (1 if case.fp8 else 2), pairs * case.heads[0] * width * 2
-    )
-    return Workload(case, work, TimedAttention, must_reach)
+        keys += end - case.first_visible(end - new)
+        pairs += sum(at + 1 - case.first_visible(at) for at in range(end - new, end))
+    row_bytes = k_size * (1 if case.fp8_queries else 2) + 2 * v_size
+    moved = keys * kv_heads * (k_size + v_size) * (1 if case.fp8 else 2)
+    moved += sum(new for new, _ in case.requests) * heads * row_bytes
+    work = Work(moved, 2 * pairs * heads * (k_size + v_size), "fp8" if case.fp8_queries else "bf16")
+    return Workload(case, work, TimedAttention, must_reach, group)
 
 
-def _step(*requests, heads=(32, 8), head_size=128, sm90=0.35):
-    return workload(AttentionCase(requests=requests, heads=heads, head_size=head_size), sm90=sm90)
+def _step(*requests, heads=(32, 8), head_size=128, group=None, sm90=0.35, **fields):
+    case = AttentionCase(requests=requests, heads=heads, head_size=head_size, **fields)
+    return workload(case, group, sm90=sm90)
 
+
+_serving = partial(_step, group="attention-serving", sm90=0.5)
+_prefill = partial(_step, group="attention-prefill", sm90=0.5)
+_fp8 = partial(_serving, *[(1, 8 * K)] * 32, fp8=True)
 
 WORKLOADS = {
     "attention-1x32K-8to1": _step((1, 32 * K), heads=(8, 1)),
@@ -87,6 +105,17 @@ WORKLOADS = {
     "attention-64K-and-31x1K": _step((1, 64 * K), *[(1, K)] * 31, sm90=0.8),
     "attention-diffkv-8x16K": _step(
         *[(1, 16 * K)] * 8, heads=(64, 4), head_size=(192, 128), sm90=0.75
+    ),
+    "attention-mixed-64K-31x4K-and-256": _serving((1, 64 * K), *[(1, 4 * K)] * 31, (256, 256)),
+    "attention-mixed-4x32K-and-32": _serving(*[(1, 32 * K)] * 4, (32, 32 * K), heads=(16, 2)),
+    "attention-verify-40x2560": _serving(*[(3, 2560)] * 40, heads=(96, 8)),
+    "attention-fp8-cache-32x8K": _fp8(),
+    "attention-fp8-queries-32x8K": _fp8(fp8_queries=True),
+    "attention-fp8-queries-32x8K-64": _fp8(fp8_queries=True, heads=(64, 8), head_size=64),
+    "attention-prefill-8K": _prefill((8 * K, 8 * K)),
+    "attention-prefill-2K-over-32K": _prefill((2 * K, 32 * K)),
+    "attention-prefill-4K-window-256": _prefill(
+        (4 * K, 4 * K), heads=(16, 8), head_size=256, window=K
     ),
 }
 

@@ -35,9 +35,11 @@ class Problem:
         if case.fp8:  # so that one descale cannot stand in for the other
             vs = [5 * v for v in vs]
         k_descale, v_descale = case.descales or (None, None)
-        self.q = [q.to(self.dtype) for q in qs]
         self.k, self.k_descale = self._store(ks, k_descale, draws)
         self.v, self.v_descale = self._store(vs, v_descale, draws)
+        self.q, self.q_descale = [q.to(self.dtype) for q in qs], None
+        if case.fp8_queries:
+            self.q, self.q_descale = self._store(qs, None, draws)
         self.q, self.k, self.v = ([x[n] for n in self._sources] for x in (self.q, self.k, self.v))
         self.sinks = self._draw_sinks(draws) if case.sinks else None
 
@@ -46,7 +48,7 @@ class Problem:
             return [x.to(self.dtype) for x in tensors], None
         most = torch.finfo(self.cache_dtype).max
         if descale is None:
-            descale = max(float(x.abs().max()) for x in tensors) / most
+            descale = (max(float(x.abs().max()) for x in tensors) or 1) / most
             if draws.python.random() < 0.5:  # then dequantising is exact, and the bound tighter
                 descale = 2.0 ** math.ceil(math.log2(descale))
         stored = [(x / descale).clamp(-most, most).to(self.cache_dtype) for x in tensors]
@@ -55,8 +57,8 @@ class Problem:
     def _draw_sinks(self, draws):
         """Most take a fair part of the last row's weight. One takes none of it, and one all."""
         case, (query_heads, kv_heads) = self.case, self.case.heads
-        k = _real(self.k[0], self.k_descale)[-(case.window or len(self.k[0])) :]
-        q = self.q[0][-1].double().view(kv_heads, query_heads // kv_heads, -1)
+        k = _real(self.k[0], self.k_descale)[case.first_visible(len(self.k[0]) - 1) :]
+        q = _real(self.q[0][-1], self.q_descale).view(kv_heads, query_heads // kv_heads, -1)
         score = self.scale * (q @ k.permute(1, 2, 0)).flatten(0, 1)
         if case.softcap:
             score = case.softcap * (score / case.softcap).tanh()
@@ -67,26 +69,26 @@ class Problem:
             sinks[::5], sinks[1::5], sinks[2::5] = -torch.inf, -30_000, 30_000
         return sinks.to(self.dtype).float()  # a model's own type, in which some kernels take them
 
-    def answer(self, scale, window):
-        """The exact output of all real tokens, and its bound."""
-        if (scale, window) not in self._answers:
-            self._answers[scale, window] = self._answer(scale, window)
-        return self._answers[scale, window]
+    def answer(self, *scoring):
+        """For a scale, a window and a chunk: the exact output of all real tokens, and its bound."""
+        if scoring not in self._answers:
+            self._answers[scoring] = self._answer(*scoring)
+        return self._answers[scoring]
 
-    def _answer(self, scale, window):
+    def _answer(self, scale, window, chunk=None):
         sinks = None if self.sinks is None else self.sinks.double()
         scoring = scale, window, self.case.softcap, sinks
-        allowed = allowances(self._scope, self.v_descale)
+        allowed = allowances(self._scope, self.v_descale, self.case.fp8_queries) | {"chunk": chunk}
 
-        def chunks(request):
+        def slices(request):
             k, v = _real(self.k[request], self.k_descale), _real(self.v[request], self.v_descale)
             seen = len(k) - len(self.q[request])
-            for rows in self.q[request].double().split(_ORACLE_TOKENS):
+            for rows in _real(self.q[request], self.q_descale).split(_ORACLE_TOKENS):
                 seen += len(rows)
                 yield attention(rows, k[:seen], v[:seen], self.dtype, *scoring, **allowed)
 
-        distinct = {n: list(chunks(self._sources.index(n))) for n in set(self._sources)}
-        answers = [chunk for n in self._sources for chunk in distinct[n]]
+        distinct = {n: list(slices(self._sources.index(n))) for n in set(self._sources)}
+        answers = [answer for n in self._sources for answer in distinct[n]]
         return tuple(torch.cat(parts) for parts in zip(*answers, strict=True))
 
     def locate(self, index):
@@ -95,10 +97,12 @@ class Problem:
         return f"{token}, head {head}, column {column}"
 
 
-def allowances(scope, v_descale):
+def allowances(scope, v_descale, fp8_queries=False):
     """The oracle's options for the roundings that a backend declares."""
     return {
         "rounded_partials": "16-bit-partials" in scope.roundings,
+        "fp8_weights": fp8_queries and "fp8-weights" in scope.roundings,
+        "short_accumulator": fp8_queries and "short-accumulator" in scope.roundings,
         "v_descale": None if v_descale is None else float(v_descale),
     }
 

@@ -27,7 +27,7 @@ def attention_steps(stage, problem, context):
     step = AttentionStep(stage, problem, context)
     if problem.case.window_before:
         local = copy.copy(step)  # another layer of the same step
-        changes = {"window": problem.case.window_before, "scale": 2 * problem.scale}
+        changes = {"window": problem.case.window_before, "chunk": None, "scale": 2 * problem.scale}
         local.scoring = dataclasses.replace(step.scoring, **changes)
         yield local
     yield step
@@ -71,7 +71,7 @@ class AttentionStep(AttentionCall):
         elif loose and longest_query not in (1, LONGEST_VERIFY):  # the kind of step stays the same
             longest_query += 1
 
-        padding = stage.blank((spare_rows, *problem.q[0].shape[1:]), problem.dtype)
+        padding = stage.blank((spare_rows, *problem.q[0].shape[1:]), problem.q[0].dtype)
         self.q = stage.input("q", torch.cat([*problem.q, padding]), **placing(case, "q"))
         out_shape = *self.q.shape[:2], case.sizes[1]
         self.out = stage.output("out", out_shape, problem.dtype, **placing(case, "out"))
@@ -89,6 +89,8 @@ class AttentionStep(AttentionCall):
             sinks=None if problem.sinks is None else stage.constant("sinks", problem.sinks),
             k_descale=self._scalar("k_descale", problem.k_descale),
             v_descale=self._scalar("v_descale", problem.v_descale),
+            q_descale=self._scalar("q_descale", problem.q_descale),
+            chunk=case.chunk,
         )
         # The same requests in reverse, with nothing cached.
         self.other_contents = {
@@ -96,9 +98,10 @@ class AttentionStep(AttentionCall):
             "seq_lens": int32(new_tokens[::-1]),
             "block_table": table.flip(0),
         }
-        if case.fp8:  # a layer's constants, which some kernels take from the host
-            for name in "k_descale", "v_descale":
-                self.other_contents[name] = getattr(problem, name)[None]
+        # A layer's constants, which some kernels take from the host.
+        for name in "q_descale", "k_descale", "v_descale":
+            if (descale := getattr(problem, name)) is not None:
+                self.other_contents[name] = descale[None]
 
     def _scalar(self, name, value):
         return None if value is None else self._stage.constant(name, value[None])[0]
@@ -107,7 +110,7 @@ class AttentionStep(AttentionCall):
         """Only keys that some query sees are written. All else is blank."""
         stage, problem, case = self._stage, self._problem, self._case
         spans = [
-            range(max(0, keys - new - (case.window or keys) + 1), keys) if new else range(0)
+            range(case.first_visible(keys - new), keys) if new else range(0)
             for new, keys in requests
         ]
         table, pages = assign_pages(stage, draws, spans, case.page_size)
@@ -126,6 +129,7 @@ class AttentionStep(AttentionCall):
 
     def check(self, _):
         """Rows past the last request are unspecified."""
-        want, bound = self._problem.answer(self.scoring.scale, self.scoring.window)
+        scoring = self.scoring
+        want, bound = self._problem.answer(scoring.scale, scoring.window, scoring.chunk)
         got = self._stage.read("out")[: len(want)]
         return assert_within("out", got, want, bound, self._problem.locate)

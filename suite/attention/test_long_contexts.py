@@ -48,6 +48,11 @@ def test_window_at_the_end_of_a_million_tokens(rig, requests):
     check(rig, ATTENTION, Case(requests=requests, heads=(4, 1), window=300, forgotten=2**20 - 256))
 
 
+def test_128_verifications_over_an_fp8_cache(rig):
+    """The one batch shape at which https://github.com/ROCm/aiter/pull/3295 faults."""
+    check(rig, ATTENTION, Case(requests=((3, 1024),) * 128, heads=(8, 1), fp8=True, repeats=True))
+
+
 def test_prefill_of_8k_tokens(rig):
     check(rig, ATTENTION, Case(requests=((8200, 8200),), heads=(1, 1)))
 

@@ -35,6 +35,15 @@ def test_attention_equals_torchs():
     torch.testing.assert_close(got, want.transpose(0, 1), rtol=1e-12, atol=1e-12)
 
 
+def test_chunked_attention_is_that_of_each_chunk_alone():
+    draws = Draws(0)
+    q, k, v = draws.normal(6, 2, 8), draws.normal(11, 1, 8), draws.normal(11, 1, 8)
+    got, _ = attention(q, k, v, torch.bfloat16, 0.3, chunk=4)
+    second, _ = attention(q[:3], k[4:8], v[4:8], torch.bfloat16, 0.3)
+    third, _ = attention(q[3:], k[8:], v[8:], torch.bfloat16, 0.3)
+    torch.testing.assert_close(got, torch.cat([second, third]), rtol=1e-12, atol=1e-12)
+
+
 def test_sink_is_neither_scaled_nor_capped():
     one = torch.ones(1, 1, 1, dtype=torch.float64)
     got, _ = attention(8 * one, one, one, torch.float16, 0.5, softcap=2.0, sinks=3 * one[0, 0])

@@ -61,6 +61,13 @@ def call(operation, arguments, changes):
         (lambda: {"query_start_loc": ints(2)}, "2 requests need 3"),
         (lambda: {"max_query_len": -1}, "max_query_len must be"),
         (lambda: {"window": 0}, "window must be an integer of at least 1"),
+        (lambda: {"chunk": 0}, "chunk must be an integer of at least 1"),
+        (lambda: {"window": 5, "chunk": 16}, "a window or a chunk, not both"),
+        (
+            lambda: {"q": zeros(2, 4, 32).to(torch.float8_e4m3fn)},
+            "k_cache must have dtype .*8_e4m3",
+        ),
+        (lambda: {"q_descale": 0.5}, "q_descale must be a tensor of one element"),
         (lambda: {"softcap": 0.0}, "softcap must be a positive number, or None"),
         (lambda: {"scale": float("nan")}, "scale must be a finite number"),
         (lambda: {"sinks": zeros(2).float()}, "sinks has query heads = 2"),

@@ -43,6 +43,14 @@ def flash_attn_varlen_func(q, k, v, **given):
     Right().paged_attention(q, k[:, None], v[:, None], given["out"], batch, scoring, None)
 
 
+def unified_attention(q, k, v, out, **given):
+    lengths, table = given["seqused_k"], given["block_table"]
+    assert given["cu_seqlens_q"].diff().max() <= given["max_seqlen_q"]
+    assert lengths.max() <= given["max_seqlen_k"]
+    batch = AttentionBatch(given["cu_seqlens_q"], lengths, table, 0, 0)
+    Right().paged_attention(q, k, v, out, batch, Scoring(given["softmax_scale"]), None)
+
+
 @pytest.fixture
 def install_aiter(monkeypatch):
     """Puts a made-up aiter with these functions on a gfx950."""
@@ -70,6 +78,18 @@ def test_aiter_fa_gets_the_keys_that_its_queries_see(rig_with, install_aiter, re
     rig = rig_with("aiter-fa")
     case = serving.BASE.but(requests=requests, pattern="needles", **scoring)
     check(rig, serving.ATTENTION, case)
+    assert rig.bound_used > 0
+
+
+@named(
+    "requests",
+    {"decode": ((1, 64), (1, 65), (1, 150)), "mixed": ((1, 100), (70, 130), (33, 33), (2, 97))},
+)
+def test_chunks_become_requests(rig_with, install_aiter, requests):
+    """On a kernel that knows nothing of chunks."""
+    install_aiter(ATTENTION)
+    rig = rig_with("aiter")
+    check(rig, serving.ATTENTION, serving.BASE.but(requests=requests, pattern="needles", chunk=32))
     assert rig.bound_used > 0
 
 

@@ -8,6 +8,8 @@ from infercts.harness.cases.rig import CaseFailure
 from suite.attention import test_long_contexts as long_contexts
 from suite.attention import test_numerics as numerics
 from suite.attention.case import AttentionCase
+from suite.attention.operations import ATTENTION
+from suite.common.operation import check
 from suite.naming import named
 
 pytestmark = pytest.mark.selftest
@@ -52,3 +54,28 @@ def test_census_passes_with_rounded_partials(rig_with):
 def test_declaring_it_excuses_nothing_else(rig_with, backend, case):
     with pytest.raises(CaseFailure, match="bound"):
         case(rig_with(f"{BACKENDS}:{backend}"))
+
+
+def check_fp8_dots(rig, pattern, keys):
+    case = AttentionCase(requests=((1, keys),), heads=(4, 1), pattern=pattern, fp8_queries=True)
+    check(rig, ATTENTION, case.but(head_size=64).under())
+
+
+@pytest.mark.parametrize("pattern", ["noise", "needles", "census", "landmarks", "ramp", "mean"])
+def test_fp8_dots_pass_where_declared(rig_with, pattern):
+    check_fp8_dots(rig := rig_with(f"{BACKENDS}:Fp8Dots"), pattern, 300)
+    assert 0 < rig.bound_used <= 1
+
+
+@pytest.mark.parametrize(
+    ("backend", "pattern", "keys"),
+    [
+        ("UndeclaredFp8Dots", "census", 300),
+        ("UnscaledFp8Weights", "pedestal", 4100),
+        ("NeverLeavesTheShortAccumulator", "offset", 32768),
+    ],
+)
+def test_other_fp8_dots_fail(rig_with, backend, pattern, keys):
+    check_fp8_dots(rig_with(f"{BACKENDS}:Fp8Dots"), pattern, keys)
+    with pytest.raises(CaseFailure, match="bound"):
+        check_fp8_dots(rig_with(f"{BACKENDS}:{backend}"), pattern, keys)

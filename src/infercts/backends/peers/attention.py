@@ -7,6 +7,8 @@ from torch import Tensor
 
 from infercts.protocol import AttentionBatch, Planning, Scoring
 
+FP8_DOTS = "fp8-weights", "short-accumulator"  # the roundings of a kernel that multiplies in fp8
+
 
 def varlen_arguments(
     q: Tensor,
@@ -30,7 +32,7 @@ def varlen_arguments(
         "causal": True,
         "window_size": (-1, -1) if scoring.window is None else (scoring.window - 1, 0),
         "softcap": scoring.softcap or 0.0,
-        "q_descale": None,
+        "q_descale": scoring.q_descale,
         "k_descale": scoring.k_descale,
         "v_descale": scoring.v_descale,
     }

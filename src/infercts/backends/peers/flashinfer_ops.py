@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from infercts.backends.peers.attention import running_total
+from infercts.backends.peers.chunks import with_chunks
 from infercts.backends.peers.library import Adapter, Library, Peer, entry, require_gpu
 from infercts.protocol import AttentionBatch, Planning, Scope, Scoring
 
@@ -127,7 +128,7 @@ _SCOPE = Scope(
     without=("diffkv", "sinks", "strided-io", "odd-strides"),
     roundings=("16-bit-partials",),
 )
-ADAPTER = Adapter(paged_attention, (_DECODE, _PREFILL), _SCOPE, plan_attention)
+ADAPTER = with_chunks(Adapter(paged_attention, (_DECODE, _PREFILL), _SCOPE, plan_attention))
 
 
 class Paged(Peer):

@@ -22,12 +22,17 @@ def paged_attention(
         if rows.start == rows.stop:
             continue
         cached = keys - (rows.stop - rows.start)
-        key = torch.arange(max(0, cached - window + 1), keys, device=q.device)
+        chunk = scoring.chunk or max(keys, 1)
+        first = max(cached - window + 1, cached - cached % chunk)
+        key = torch.arange(first, keys, device=q.device)
         position = torch.arange(cached, keys, device=q.device)[:, None]
         k = _gather(k_cache, batch.block_table[request], key, scoring.k_descale)
         v = _gather(v_cache, batch.block_table[request], key, scoring.v_descale)
-        visible = (key <= position) & (key > position - window)
-        out[rows] = _attend(q[rows].float(), k, v, visible, scoring)
+        visible = (
+            (key <= position) & (key > position - window) & (key // chunk == position // chunk)
+        )
+        queries = q[rows].float() * (1 if scoring.q_descale is None else scoring.q_descale)
+        out[rows] = _attend(queries, k, v, visible, scoring)
 
 
 def _gather(cache: Tensor, pages: Tensor, key: Tensor, descale: Tensor | None) -> Tensor:

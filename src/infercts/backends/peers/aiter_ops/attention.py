@@ -2,7 +2,8 @@
 
 from torch import Tensor
 
-from infercts.backends.peers.attention import varlen_arguments
+from infercts.backends.peers.attention import FP8_DOTS, varlen_arguments
+from infercts.backends.peers.chunks import with_chunks
 from infercts.backends.peers.library import Adapter, entry
 from infercts.protocol import AttentionBatch, Scope, Scoring
 
@@ -25,6 +26,9 @@ def paged_attention(
 # The kernel has one head size, and takes no stride for a head's elements. In a decode step it
 # takes row n for request n's. Its launcher asserts that a page divides a tile.
 _SCOPE = Scope(
-    page_sizes=(16, 32, 64, 128, 256), without=("diffkv", "odd-strides", "empty-requests")
+    page_sizes=(16, 32, 64, 128, 256),
+    without=("diffkv", "odd-strides", "empty-requests"),
+    opt_in=("fp8-queries",),
+    roundings=FP8_DOTS,
 )
-ADAPTER = Adapter(paged_attention, (_ATTENTION,), _SCOPE)
+ADAPTER = with_chunks(Adapter(paged_attention, (_ATTENTION,), _SCOPE))

@@ -5,7 +5,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from infercts.backends.peers.attention import varlen_arguments
+from infercts.backends.peers.attention import FP8_DOTS, varlen_arguments
+from infercts.backends.peers.chunks import with_chunks
 from infercts.backends.peers.library import Adapter, entry
 from infercts.kernels.attention.plan import most_requests_with_64_segments
 from infercts.protocol import AttentionBatch, Planning, Scope, Scoring
@@ -68,6 +69,5 @@ def paged_attention(
 
 
 # The launchers take no stride for a head's elements, nor for the small tensors.
-ADAPTER = Adapter(
-    paged_attention, (_STANDARD, _DIFFKV), Scope(without=("odd-strides",)), plan_attention
-)
+_SCOPE = Scope(without=("odd-strides",), opt_in=("fp8-queries",), roundings=FP8_DOTS)
+ADAPTER = with_chunks(Adapter(paged_attention, (_STANDARD, _DIFFKV), _SCOPE, plan_attention))

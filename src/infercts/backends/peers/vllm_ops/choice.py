@@ -64,7 +64,12 @@ def default_attention() -> tuple[Adapter, dict[str, str]]:
         if chosen != usual or feature in adapter.scope.without:
             reasons[feature] = f"vLLM serves {feature} with {_where_to_test(chosen.name, feature)}"
     without = tuple(dict.fromkeys([*adapter.scope.without, *reasons]))
-    scope = structs.replace(adapter.scope, without=without)
+    opt_in = adapter.scope.opt_in
+    if _chosen_for(**_FEATURES["fp8-cache"]) != usual:
+        opt_in = tuple(feature for feature in opt_in if feature != "fp8-queries")
+    elif "fp8-queries" in opt_in and "fp8-cache" in reasons:
+        reasons["fp8-cache"] = f"vLLM gives {usual.name} fp8 queries with an fp8 cache"
+    scope = structs.replace(adapter.scope, without=without, opt_in=opt_in)
     return dataclasses.replace(adapter, calls=(usual.value, *adapter.calls), scope=scope), reasons
 
 

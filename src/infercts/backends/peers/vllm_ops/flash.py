@@ -3,9 +3,11 @@
 from typing import Any
 
 import torch
+from msgspec import structs
 from torch import Tensor
 
-from infercts.backends.peers.attention import varlen_arguments
+from infercts.backends.peers.attention import FP8_DOTS, varlen_arguments
+from infercts.backends.peers.chunks import with_chunks
 from infercts.backends.peers.library import Adapter, entry
 from infercts.protocol import AttentionBatch, Limit, Planning, Scope, Scoring
 
@@ -14,6 +16,7 @@ _VERSION = "vllm.v1.attention.backends.fa_utils.get_flash_attn_version"
 _KERNELS = {2: ("torch.ops._vllm_fa2_C.varlen_fwd",), 3: ("torch.ops._vllm_fa3_C.fwd",)}
 _HEAD_SIZES = tuple(range(8, 257, 8))
 _HEADS_WITH_SINKS = Limit(most=64, when="sinks")
+_FP8_HEADS = Limit(multiple_of=16, when="fp8-queries")
 
 
 def plan_attention(
@@ -44,6 +47,9 @@ def paged_attention(
     step: dict[str, Any],
 ) -> None:
     arguments = varlen_arguments(q, k_cache, v_cache, out, batch, scoring)
+    for name in "q_descale", "k_descale", "v_descale":
+        if arguments[name] is not None:
+            arguments[name] = arguments[name].expand(len(batch.seq_lens), k_cache.shape[2])
     entry(_ATTENTION)(**arguments, **step, max_seqlen_k=batch.max_seq_len)
 
 
@@ -65,4 +71,13 @@ def adapter(sinks: bool) -> Adapter:
         pairs = {2: (), 3: ((192, 128), (64, 128))}.get(version, ((192, 128),))
         without += ("sinks",) if pairs else ("sinks", "diffkv")
         scope = Scope(head_sizes=(*_HEAD_SIZES, *pairs), without=without)
-    return Adapter(paged_attention, (_ATTENTION, *_KERNELS.get(version, ())), scope, plan_attention)
+    if version == 3:
+        scope = structs.replace(
+            scope,
+            formats=("fp8-to-bfloat16",),
+            sizes=scope.sizes | {"k_size": _FP8_HEADS},
+            opt_in=("fp8-queries",),
+            roundings=FP8_DOTS,
+        )
+    calls = _ATTENTION, *_KERNELS.get(version, ())
+    return with_chunks(Adapter(paged_attention, calls, scope, plan_attention))
