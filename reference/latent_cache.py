@@ -23,8 +23,8 @@ def fields(cache: Tensor, format: str) -> Fields:
     """`cache` is uint8 [pages, entries, KEY_BYTES[format]], with each page contiguous."""
     pages, entries, _ = cache.shape
     if format == "v32":
-        return Fields(*cache.split([512, 16, 128, 0], -1))
-    keys, scales = cache.view(pages, entries * 584).split([entries * 576, entries * 8], -1)
+        return Fields(*torch.split(cache, [512, 16, 128, 0], -1))
+    keys, scales = torch.split(cache.view(pages, entries * 584), [entries * 576, entries * 8], -1)
     keys, scales = keys.view(pages, entries, 576), scales.view(pages, entries, 8)
     return Fields(keys[..., :448], scales[..., :7], keys[..., 448:], scales[..., 7:])
 
@@ -47,6 +47,6 @@ def decode(cache: Tensor, format: str) -> Tensor:
     """Every key, exactly: float64 [pages, entries, 576 or 512]."""
     codes, scales, rotary, _ = fields(cache, format)
     scales = scale_values(scales, format)
-    groups = FORMATS["e4m3fn"].values()[codes.long()].unflatten(-1, (scales.shape[-1], -1))
+    groups = FORMATS["e4m3fn"].values()[codes.long()].view(*scales.shape, -1)
     quantized = (groups * scales[..., None]).flatten(-2)
     return torch.cat([quantized, rotary.contiguous().view(torch.bfloat16).double()], -1)

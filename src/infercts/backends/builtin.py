@@ -13,6 +13,8 @@ from infercts.kernels.indexer.layers import indexer_layer, indexer_logits
 from infercts.kernels.indexer.quantize import indexer_k_store, indexer_q_quantize, mxfp4_quantize
 from infercts.kernels.indexer.topk import topk
 from infercts.kernels.indexer.validate import check_selection, check_step
+from infercts.kernels.latent.launch import latent_attention, merge_attention, sparse_attention
+from infercts.kernels.latent.plan import plan_latent, plan_sparse
 from infercts.kernels.matmul.launch import scaled_matmul
 from infercts.kernels.matmul.quantize import quantize
 from infercts.kernels.moe.experts import experts
@@ -50,7 +52,9 @@ __all__ = [
     "indexer_logits",
     "indexer_q_quantize",
     "kv_store",
+    "latent_attention",
     "latent_store",
+    "merge_attention",
     "mxfp4_quantize",
     "pack_experts",
     "paged_attention",
@@ -58,12 +62,15 @@ __all__ = [
     "plan_delta",
     "plan_experts",
     "plan_indexer",
+    "plan_latent",
+    "plan_sparse",
     "quantize",
     "rope",
     "route",
     "scaled_matmul",
     "sconv",
     "sconv_seq_metadata",
+    "sparse_attention",
     "supports",
     "top_k_top_p",
     "topk",

@@ -3,7 +3,7 @@
 Nothing here imports torch. Records may gain fields, so build them by keyword.
 """
 
-from infercts.protocol import attention, delta, indexer, matmul, moe, sconv, tokenwise
+from infercts.protocol import attention, delta, indexer, latent, matmul, moe, sconv, tokenwise
 from infercts.protocol.attention import AttentionBatch, Scoring
 from infercts.protocol.conditions import Condition
 from infercts.protocol.contract import Contract, Family, Unsupported
@@ -26,6 +26,7 @@ FAMILIES: dict[str, Family] = {
     "delta": delta.FAMILY,
     "matmul": matmul.FAMILY,
     "moe": moe.FAMILY,
+    "latent": latent.FAMILY,
 }
 OPERATIONS: dict[str, Contract] = {
     name: contract for family in FAMILIES.values() for name, contract in family.operations.items()

@@ -4,6 +4,7 @@ from infercts.backends.plain.attention import paged_attention
 from infercts.backends.plain.delta import causal_conv, delta_rule
 from infercts.backends.plain.indexer import indexer_layer, indexer_logits, topk
 from infercts.backends.plain.indexer_writers import indexer_k_store, indexer_q_quantize
+from infercts.backends.plain.latent import latent_attention, merge_attention, sparse_attention
 from infercts.backends.plain.matmul import quantize, scaled_matmul
 from infercts.backends.plain.moe import experts, route
 from infercts.backends.plain.mxfp4 import mxfp4_quantize
@@ -33,7 +34,9 @@ __all__ = [
     "indexer_logits",
     "indexer_q_quantize",
     "kv_store",
+    "latent_attention",
     "latent_store",
+    "merge_attention",
     "mxfp4_quantize",
     "paged_attention",
     "quantize",
@@ -42,6 +45,7 @@ __all__ = [
     "scaled_matmul",
     "sconv",
     "sconv_seq_metadata",
+    "sparse_attention",
     "supports",
     "top_k_top_p",
     "topk",
@@ -58,6 +62,7 @@ _WAITING: tuple[str, ...] = (
 _WAITING += "kv_store", "latent_store"
 _WAITING += "delta_rule", "causal_conv"
 _WAITING += ("experts",)
+_WAITING += ("latent_attention",)
 supports = {
     name: Scope(without=("graph",) * (name in _WAITING), opt_in=contract.opt_in)
     for name, contract in OPERATIONS.items()

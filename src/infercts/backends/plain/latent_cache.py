@@ -14,12 +14,12 @@ def fields(cache: Tensor, format: str) -> tuple[Tensor, Tensor, Tensor]:
     (pages, entries, key_bytes), packing = cache.shape, PACKINGS[format]
     quantized, groups = packing.quantized, packing.quantized // packing.group
     if format == "v32":
-        codes, scales, rotary = cache.split([quantized, 4 * groups, 2 * ROTARY_SIZE], -1)
+        codes, scales, rotary = torch.split(cache, [quantized, 4 * groups, 2 * ROTARY_SIZE], -1)
         return codes, scales.view(torch.float32), rotary.view(torch.bfloat16)
     row = quantized + 2 * ROTARY_SIZE
     page = cache.view(pages, entries * key_bytes)
-    keys = page[:, : entries * row].unflatten(1, (entries, row))
-    scales = page[:, entries * row :].unflatten(1, (entries, key_bytes - row))
+    keys = page[:, : entries * row].view(pages, entries, row)
+    scales = page[:, entries * row :].view(pages, entries, key_bytes - row)
     return keys[..., :quantized], scales[..., :groups], keys[..., quantized:].view(torch.bfloat16)
 
 
@@ -32,5 +32,5 @@ def gather(cache: Tensor, format: str, slots: Tensor) -> Tensor:
     codes, scales, rotary = (field[place] for field in fields(cache, format))
     if format == "v4":
         scales = (scales.float() - 127).exp2()
-    groups = codes.view(torch.float8_e4m3fn).float().unflatten(-1, (scales.shape[-1], -1))
+    groups = torch.unflatten(codes.view(torch.float8_e4m3fn).float(), -1, (scales.shape[-1], -1))
     return torch.cat([(groups * scales[..., None]).flatten(-2), rotary.float()], -1)

@@ -1,0 +1,1 @@
+"""Dense and sparse latent attention, and the merge of two results."""

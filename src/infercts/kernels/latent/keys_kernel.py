@@ -1,0 +1,70 @@
+# mypy: disable-error-code="no-untyped-def, untyped-decorator, assignment"
+# ruff: noqa: RUF005 (Triton cannot unpack into a tuple)
+"""Loads a tile of keys in any format, once for both products.
+
+A tile's width is a power of two, and a key's is not. So a key is a tuple of pieces, which begin at
+the columns in EDGES. Masked keys are 0, never NaN.
+"""
+
+import triton
+import triton.language as tl
+
+
+@triton.jit
+def divide(numbers, reciprocal, shift):
+    """By a size that `tiles.divisor` has prepared. The numbers must not be negative."""
+    doubled = tl.cast(numbers, tl.uint32) << 1
+    return (tl.umulhi(doubled, tl.cast(reciprocal, tl.uint32)) >> tl.cast(shift, tl.uint32)).to(
+        tl.int32
+    )
+
+
+@triton.jit
+def _columns(rows, mask, FIRST: tl.constexpr, END: tl.constexpr, stride=1):
+    offs = tl.arange(FIRST, END).to(tl.int64) * stride
+    return tl.load(rows[:, None] + offs[None, :], mask=mask[:, None], other=0.0)
+
+
+@triton.jit
+def load_pieces(rows, mask, stride, dtype: tl.constexpr, EDGES: tl.constexpr):
+    """Of queries, or of plain keys."""
+    pieces = ()
+    for i in tl.static_range(len(EDGES) - 1):
+        piece = _columns(rows, mask, EDGES[i], EDGES[i + 1], stride)
+        if piece.dtype != dtype:
+            piece = piece.to(tl.float32).to(dtype)  # Hopper's way through fp16 is slower
+        pieces += (piece,)
+    return pieces
+
+
+@triton.jit
+def _as(pointers, dtype: tl.constexpr):
+    return pointers.to(tl.pointer_type(dtype))
+
+
+@triton.jit
+def load_v32(page, entry, mask, EDGES: tl.constexpr):
+    """A piece is one group, or the rotary columns."""
+    rows = page + entry * 656
+    pieces = ()
+    for i in tl.static_range(4):
+        codes = _columns(_as(rows, tl.float8e4nv), mask, EDGES[i], EDGES[i + 1])
+        scale = tl.load(_as(rows + 512, tl.float32) + i, mask=mask, other=0.0)
+        pieces += ((codes.to(tl.float32) * scale[:, None]).to(tl.bfloat16),)
+    return pieces + (_columns(_as(rows + 528, tl.bfloat16), mask, 0, 64),)
+
+
+@triton.jit
+def load_v4(page, entry, entries, mask, EDGES: tl.constexpr):
+    """A piece's scales lie in one 32-bit word."""
+    rows = page + entry * 576
+    words = _as(page + entries * 576 + entry * 8, tl.uint32)
+    pieces = ()
+    for i in tl.static_range(len(EDGES) - 2):
+        codes = _columns(_as(rows, tl.float8e4nv), mask, EDGES[i], EDGES[i + 1])
+        word = tl.load(words + EDGES[i] // 256, mask=mask, other=0)
+        byte = tl.arange(EDGES[i], EDGES[i + 1]) // 64 % 4
+        exponent = (word[:, None] >> (8 * byte).to(tl.uint32)[None, :]) & 0xFF
+        scale = (exponent << 23).to(tl.float32, bitcast=True)
+        pieces += ((codes.to(tl.float32) * scale).to(tl.bfloat16),)
+    return pieces + (_columns(_as(rows + 448, tl.bfloat16), mask, 0, 64),)
