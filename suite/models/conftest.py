@@ -17,4 +17,8 @@ def pytest_ignore_collect(config):
 
 
 def pytest_generate_tests(metafunc):
-    metafunc.parametrize(["operation", "case"], _cases(metafunc.config))
+    if "model" in metafunc.fixturenames:
+        models = [model for model in metafunc.config.stash[RUN].models if model.layers]
+        metafunc.parametrize("model", models, ids=lambda model: f"{model.name}-decode")
+    else:
+        metafunc.parametrize(["operation", "case"], _cases(metafunc.config))

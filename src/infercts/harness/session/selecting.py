@@ -95,7 +95,7 @@ def _planned(run: Run, item: pytest.Item, is_selected: bool, targets: list[str])
     model = operation = None
     if isinstance(item, pytest.Function) and item.nodeid.startswith(_MODEL_CASES):
         # Known even if the case is deselected, since the model needs it all the same.
-        operation = getattr(item.callspec.params["operation"], "name", None)
+        operation = getattr(item.callspec.params.get("operation"), "name", None)
         model = max((it.name for it in run.models if f"[{it.name}-" in item.name), key=len)
     return Case(
         id=item.nodeid,
