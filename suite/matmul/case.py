@@ -28,6 +28,11 @@ def has_fp32_scales(format):
     return format in FORMATS and FORMATS[format].scale == "fp32"
 
 
+def _usual_partner(weights):
+    """The activations' format that a scope takes in with these weights."""
+    return "fp8-group" if weights == "fp8-block" else weights
+
+
 def depth_in(format, k):
     """MX and NVFP4 have only whole blocks."""
     block = 1 if format not in FORMATS or has_fp32_scales(format) else FORMATS[format].columns
@@ -88,7 +93,7 @@ class MatmulCase(ServingCase, frozen=True, kw_only=True):
         weight_only = self.weight_only
         if weight_only is None:
             weight_only = "both-quantized" in scope.without and not self.activations
-        partner = self.activations or ("fp8-group" if weights == "fp8-block" else weights)
+        partner = self.activations or _usual_partner(weights)
         case = self.but(
             n=self.n or raised_into(scope, "n", 208),
             k=depth_in(weights, self.k or raised_into(scope, "k", 416)),
@@ -114,7 +119,8 @@ class MatmulCase(ServingCase, frozen=True, kw_only=True):
             "fp32-output": self.fp32_out,
             "batched": self.batch,
         }
-        formats = sorted({self.weights, self.activations or self.weights})
+        is_usual = self.activations in (None, _usual_partner(self.weights))
+        formats = [self.weights] if is_usual else [self.weights, self.activations]
         sizes = {"m": m, "n": n, "k": k}
         return Needs(self.features(uses), self.dtype, formats=formats, sizes=sizes)
 

@@ -99,7 +99,9 @@ def _shifts(case, depth, draws):
     reach = 6 if case.dtype == "float16" and not a_format else 96 if is_free else 24
     if is_free:
         return draws.uniform(-reach, reach, count).round()
-    return torch.full((count,), draws.python.choice([-reach, reach]), dtype=torch.float64)
+    # No model's weights are huge, so only quantised activations become tiny.
+    shift = draws.python.choice([-reach, reach if a_format else 4])
+    return torch.full((count,), shift, dtype=torch.float64)
 
 
 def _ballast(a, w, is_fp4):

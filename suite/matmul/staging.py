@@ -82,7 +82,7 @@ def packed(stage, name, matrix, context, hook, guarded=True):
         if storage is None or storage.data_ptr() in staged:
             continue
         if guarded and 0 < storage.nbytes() <= _MOST_GUARDED_BYTES:
-            whole = tensor.new_empty(0).set_(storage).cpu()
-            room = stage.place(f"packed {name}.{field}", whole[None], Layout())
+            whole = tensor.new_empty(0, dtype=torch.uint8).set_(storage).cpu()
+            room = stage.place(f"packed {name}.{field}", whole[None], Layout()).view(tensor.dtype)
             moved[field] = room.as_strided(tensor.shape, tensor.stride(), tensor.storage_offset())
     return replace(result, **moved)

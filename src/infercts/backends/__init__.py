@@ -25,6 +25,7 @@ _BUILT_IN = {
     "vllm-default": "infercts.backends.peers.vllm_ops:Default",
     "vllm-cuda": "infercts.backends.peers.vllm_ops:Cuda",
     "vllm-deepgemm": "infercts.backends.peers.vllm_ops:DeepGemm",
+    "vllm-marlin": "infercts.backends.peers.vllm_ops:Marlin",
     "vllm-rocm": "infercts.backends.peers.vllm_ops:Rocm",
     "vllm-flash": "infercts.backends.peers.vllm_ops:Flash",
     "vllm-flash-sinks": "infercts.backends.peers.vllm_ops:FlashSinks",

@@ -109,7 +109,7 @@ def test_aiter_with_mxfp4_has_the_indexer(install_aiter):
     install_aiter(ATTENTION, *MXFP4)
     loaded = load_backend("aiter")
     assert {"indexer_k_store", "indexer_q_quantize", "indexer_logits"} < loaded.scopes.keys()
-    assert not loaded.why_left_out
+    assert not any(name.startswith("indexer") for name in loaded.why_left_out)
 
 
 def test_broken_module_is_an_error_and_not_a_narrower_scope(install_aiter, tmp_path):

@@ -36,10 +36,11 @@ def on_gfx950() -> bool:
     return target is not None and target.arch == "gfx950"
 
 
-def require_gpu(vendor: Literal["AMD", "NVIDIA"] | None = None) -> None:
+def require_gpu(vendor: Literal["AMD", "NVIDIA"] | None = None) -> Target:
     target = card()
     if target is None or vendor == ("NVIDIA" if target.is_amd else "AMD"):
         raise RuntimeError(f"its kernels need {f'an {vendor}' if vendor else 'a'} GPU")
+    return target
 
 
 @dataclass(frozen=True)
@@ -75,6 +76,7 @@ class Adapter:
     planner: Callable[..., Any] | None = None
     packer: Callable[..., Any] | None = None
     requires: Requirement | None = None  # without it, the backend lacks the operation
+    more_hooks: tuple[Callable[..., Any], ...] = ()
 
 
 @dataclass(frozen=True)
@@ -116,7 +118,8 @@ class Peer:
                 entry(name)  # a broken install is one error now, and not a failure of every case
             self.supports[operation] = adapter.scope
             self.entry_points[operation] = adapter.calls
-            for function in filter(None, (adapter.function, adapter.planner, adapter.packer)):
+            hooks = adapter.planner, adapter.packer, *adapter.more_hooks
+            for function in filter(None, (adapter.function, *hooks)):
                 setattr(self, function.__name__, function)
 
     def adapters(self) -> Iterable[Adapter]:

@@ -197,7 +197,7 @@ def multiply(
     band, place = tile // (BAND * across) * BAND, tile % (BAND * across)
     height = tl.maximum(tl.minimum(down - band, BAND), 1)
     first_row, first_column = (band + place % height) * (ROWS * PARTS), place // height * COLUMNS
-    if PREFETCH:
+    if HOPPER and PREFETCH:
         first = first_row if SWAPPED else first_column
         _prefetch(w_values, first, n, ROWS if SWAPPED else COLUMNS, PREFETCH)
     follow_previous_kernel(HOPPER)

@@ -52,7 +52,7 @@ def choose_tiling(
         tiling = Tiling(32, 32, 256, stages=4, swapped=True, native=True)
     elif m <= FEW_ROWS:
         # Narrow tiles spread the weights over the card, and warps share K with no second launch.
-        tiling = Tiling(16, FEW_ROWS, stages=4, slices=4, swapped=True, prefetch=16 * is_hopper)
+        tiling = Tiling(16, FEW_ROWS, stages=4, slices=4, swapped=True, prefetch=16)
     elif batch * ceil_div(m, 64) * ceil_div(n, 128) < card.units:
         tiling = Tiling(64, 32, stages=8, native=native, described=is_hopper)
     elif scale == "fp32":  # each step's sum needs registers of its own

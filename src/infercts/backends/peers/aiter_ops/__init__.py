@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from infercts.backends.peers.aiter_ops import attention, delta, flash, indexer, indexer_fp8
+from infercts.backends.peers.aiter_ops import attention, delta, flash, indexer, indexer_fp8, matmul
 from infercts.backends.peers.library import Adapter, Library, Peer, card, on_gfx950, require_gpu
 
 
@@ -23,6 +23,7 @@ class Triton(_AiterPeer):
             raise RuntimeError("its kernels need an AMD GPU, or TRITON_INTERPRET=1")
         yield attention.ADAPTER
         if target:
+            yield from matmul.adapters(has_fp4=on_gfx950())
             yield from (delta.RULE, delta.CONVOLUTION)
         if on_gfx950():
             yield from (indexer.K_STORE, indexer.Q_QUANTIZE, indexer.LOGITS)

@@ -18,6 +18,8 @@ from infercts.backends.peers.vllm_ops import (
     flash,
     indexer_logits,
     layers,
+    marlin_linear,
+    matmul,
     rocm,
     sconv,
     topk,
@@ -45,6 +47,7 @@ def _beside_attention() -> Iterator[Adapter]:
         yield from (delta.RULE, delta.CONVOLUTION)  # Triton's interpreter cannot run these
         yield topk.decode_adapter("per_row" if target.is_amd else "auto")
         yield from writers.adapters(target)
+        yield matmul.triton_adapter()
     if on_gfx950():
         yield layers.ADAPTER
 
@@ -71,14 +74,21 @@ class Cuda(_VllmPeer):
     """vLLM's compiled kernels."""
 
     def adapters(self) -> Iterator[Adapter]:
-        require_gpu("NVIDIA")
+        target = require_gpu("NVIDIA")
+        yield from (matmul.quantize_adapter(target), matmul.cutlass_adapter(target))
         yield writers.COMPILED_K_STORE
 
 
 class DeepGemm(_VllmPeer):
     def adapters(self) -> Iterator[Adapter]:
-        require_gpu("NVIDIA")
+        yield matmul.deepgemm_adapter(require_gpu("NVIDIA"))
         yield indexer_logits.ADAPTER
+
+
+class Marlin(_VllmPeer):
+    def adapters(self) -> Iterator[Adapter]:
+        require_gpu("NVIDIA")
+        yield marlin_linear.ADAPTER
 
 
 class Rocm(_VllmPeer):
