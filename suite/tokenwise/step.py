@@ -33,6 +33,7 @@ class TokenStep(Step):
     def __init__(self, stage, problem, context):
         self.stage, self.problem, self.context, self.case = stage, problem, context, problem.case
         self.draws, self.tensors = Draws(problem.seed + 1), {}
+        self._far = self.case.far
         self.twins = torch.arange(self.case.tokens) % max(self.case.distinct, 1)
         self.sources = self.lay_out_rows()
         self.place_tensors()
@@ -65,7 +66,8 @@ class TokenStep(Step):
 
     def reaches_far(self, name):
         """The host's address space is free, so there every tensor does."""
-        is_chosen = name == self.case.far if self.case.far else not self.tensors
+        self._far = self._far or name
+        is_chosen = name == self._far
         return Condition.HUGE_OFFSETS in self.stage and (
             is_chosen or self.stage.device.type == "cpu"
         )

@@ -110,25 +110,24 @@ class KvStep(StoreStep):
         self.before = [self.blank_cache([case.heads, size], dtype) for size in case.sizes]
         k, v = self._packed(*self.before)
         layout = self.layout("k_cache", min(k[0], v[0], key=torch.numel))
-        pool = "interleaved" if k is not self.before[0] else case.pool
-        if Condition.STRIDED_CACHE not in stage:
-            layouts = layout, layout
-        elif pool == "separate":
-            layouts = layout, replace(layout, gap_scale=2)
-        elif pool == "heads-first":
-            layouts = (replace(layout, order=_HEADS_FIRST),) * 2
-        else:
-            return self._place_together(k, v, layout, pool)
+        is_packed, is_strided = k is not self.before[0], Condition.STRIDED_CACHE in stage
+        if is_strided and (is_packed or case.pool == "interleaved"):  # a page of K, then one of V
+            return self._place_together(k, v, replace(layout, dense_rows=True), flat=True)
+        if is_strided and case.pool == "fused":  # each key, then its value
+            layout = stage.odd_form(replace(layout, order=_HEADS_FIRST), k)
+            return self._place_together(k, v, layout, flat=False)
+        layouts = [layout, layout]
+        if is_strided:  # no stride in common
+            far = self.reaches_far("v_cache") and not case.first_page
+            other = replace(layout, order=_HEADS_FIRST, gap_scale=2, far=far)
+            layouts = [stage.odd_form(layout, k), stage.odd_form(other, v)]
         for name, cache, own in zip(("k_cache", "v_cache"), (k, v), layouts, strict=True):
-            if Condition.STRIDED_CACHE in stage:
-                own = stage.odd_form(replace(own, far=own.far and self.reaches_far(name)), cache)
             self.tensors[name] = stage.place(name, cache, own, writable=True)
         self._read = lambda: (stage.read("k_cache"), stage.read("v_cache"))
         return layout.first_row
 
-    def _place_together(self, k, v, layout, pool):
-        """A page of K and then one of V, or each key and then its value."""
-        parts = [x.flatten(1) if pool == "interleaved" else x for x in (k, v)]
+    def _place_together(self, k, v, layout, flat):
+        parts = [x.flatten(1) if flat else x for x in (k, v)]
         joined = torch.cat([x.view(torch.uint8) for x in parts], -1).view(k.dtype)
 
         def halves(whole):

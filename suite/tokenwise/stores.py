@@ -36,7 +36,7 @@ class _Case(TokenCase, frozen=True, kw_only=True):
 class KvCase(_Case, frozen=True, kw_only=True):
     heads: int = 2
     head_size: int | tuple[int, int] | None = None  # one, or (K, V)
-    pool: Literal["separate", "heads-first", "interleaved", "fused"] = "separate"
+    pool: Literal["fused", "interleaved", "separate-caches"] = "fused"
 
     @property
     def sizes(self):
@@ -53,6 +53,7 @@ class KvCase(_Case, frozen=True, kw_only=True):
     @property
     def needs(self):
         uses = {"fp8-cache": self.fp8, "diffkv": len({*self.sizes}) > 1, "padding": self.dropped}
+        uses["separate-caches"] = self.pool == "separate-caches"
         sizes = {"tokens": self.tokens, "heads": self.heads}
         return Needs(self.features(uses), self.dtype, self.head_size, self.page_size, sizes=sizes)
 
@@ -173,7 +174,7 @@ KV_STORE = record(
         "head size": listed("head_sizes", "head_size", 64, 80, 128, 256, diffkv=(192, 128)),
         "page size": listed("page_sizes", "page_size", 1, 16, 48, 64),
         "cache": {"16-bit": setting()} | {name: setting(**it) for name, it in _FP8.items()},
-        "pool": values("pool", "separate", "heads-first", "interleaved", "fused"),
+        "pool": values("pool", "interleaved", "fused", "separate-caches"),
         "dtype": DTYPE,
     },
     serving=_SERVING,

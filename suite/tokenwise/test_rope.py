@@ -42,7 +42,7 @@ def test_whole_range_of_the_type(rig, dtype):
 
 
 def test_more_key_heads_than_query_heads(rig):
-    check(rig, ROPE, RopeCase(heads=(2, 5)))
+    check(rig, ROPE, RopeCase(heads=(2, 6)))
 
 
 @pytest.mark.parametrize("first", [2048, 2**15 - 150, 2**17 - 150, 2**20, 2**24])

@@ -25,8 +25,8 @@ NARROW = {
     "top_k_top_p": {"width": 16},
 }
 TENSORS = {
-    "kv_store": ("k_cache", "v_cache", "k", "v"),
-    "latent_store": ("cache", "x"),
+    "kv_store": ("k", "v"),
+    "latent_store": ("x",),
     "rope": ("q", "k", "cos_sin"),
     "add_rms_norm": ("x", "residual", "out"),
     "gated_norm": ("x", "gate", "out"),
@@ -35,11 +35,9 @@ TENSORS = {
     "top_k_top_p": ("logits",),
 }
 UNPADDED = (Condition.PADDING,)
-
-
-def tensors_of(*left_out):
-    pairs = [(name, x) for name, tensors in TENSORS.items() for x in tensors if x not in left_out]
-    return pytest.mark.parametrize(("name", "tensor"), pairs)
+each_tensor = pytest.mark.parametrize(
+    ("name", "tensor"), [(name, x) for name, tensors in TENSORS.items() for x in tensors]
+)
 
 
 @each_operation
@@ -64,12 +62,12 @@ def test_more_tokens_than_a_grid_has_rows(rig, operation):
     check(rig, operation, case.but(**NARROW[operation.name]))
 
 
-@tensors_of()
+@each_tensor
 def test_real_rows_at_huge_offsets(rig, name, tensor):
     check(rig, BY_NAME[name], BY_NAME[name].typical.but(far=tensor, off=UNPADDED))
 
 
-@tensors_of("k_cache", "v_cache", "cache", "logits")
+@each_tensor
 def test_one_contiguous_tensor(rig, name, tensor):
     """A kernel may take its path for contiguous input after looking at only one."""
     case = BY_NAME[name].typical.but(contiguous=tensor, off=(Condition.HUGE_OFFSETS,))

@@ -40,9 +40,13 @@ def test_prefill_through_pages(rig, page_size):
     check(rig, KV_STORE, KvCase(tokens=600, heads=1, page_size=page_size, prefill=True))
 
 
-@pytest.mark.parametrize("pool", ["heads-first", "interleaved", "fused"])
+@pytest.mark.parametrize("pool", ["interleaved", "fused", "separate-caches"])
 def test_pool(rig, pool):
     check(rig, KV_STORE, KvCase(pool=pool, dropped=True, off=(Condition.POISON,)))
+
+
+def test_values_alone_at_huge_offsets(rig):
+    check(rig, KV_STORE, KvCase(pool="separate-caches", far="v_cache"))
 
 
 @named(

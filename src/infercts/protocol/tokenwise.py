@@ -14,7 +14,9 @@ if TYPE_CHECKING:
 FAMILY = Family(
     description="per-token steps",
     operations={
-        "kv_store": Contract(features=("fp8-cache", "diffkv"), sizes=("tokens", "heads")),
+        "kv_store": Contract(
+            features=("fp8-cache", "diffkv", "separate-caches"), sizes=("tokens", "heads")
+        ),
         "latent_store": Contract(
             features=("fp8-cache",), sizes=("tokens", "width"), formats=("plain", "v32", "v4")
         ),

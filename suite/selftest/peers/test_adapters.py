@@ -9,8 +9,9 @@ import torch
 
 from infercts import AttentionBatch, PageLayout, Scoring
 from infercts.backends import load_backend
-from infercts.backends.peers import flashinfer_ops, library
+from infercts.backends.peers import library
 from infercts.backends.peers.aiter_ops import flash, indexer
+from infercts.backends.peers.flashinfer_ops import attention as flashinfer_attention
 from infercts.backends.peers.vllm_ops import indexer_logits as deepgemm
 from infercts.backends.plain import indexer_fp8
 from infercts.errors import InputError
@@ -184,6 +185,6 @@ def test_deepgemm_gets_each_rows_keys(rig_with, monkeypatch, fields, ratio):
 def test_flashinfer_gets_no_pages_for_a_request_without_rows(decode_rows, want):
     table = int32([[7, 3, 0], [9, 0, 0], [5, 0, 0]])
     batch = AttentionBatch(int32([0, 1, 1, 2]), int32([17, 4, 16]), table, 1, 17)
-    lists = flashinfer_ops._page_lists(batch, 16, decode_rows)
+    lists = flashinfer_attention._page_lists(batch, 16, decode_rows)
     assert tuple(part.tolist() for part in lists) == want
     assert {part.dtype for part in lists} == {torch.int32}

@@ -17,9 +17,9 @@ import torch
 
 from infercts import AttentionBatch, Planning, Scoring
 from infercts.backends import load_backend
-from infercts.backends.peers import flashinfer_ops
 from infercts.backends.peers.aiter_ops import attention as aiter_attention
 from infercts.backends.peers.aiter_ops import flash as aiter_flash
+from infercts.backends.peers.flashinfer_ops import attention as flashinfer_attention
 from infercts.backends.peers.library import entry
 from infercts.backends.peers.vllm_ops import flash, layers, rocm
 from infercts.protocol import IndexerBatch, IndexerQueries, PageLayout, Selection
@@ -144,7 +144,9 @@ def test_fp8_indexer_writers_are_right_under_the_interpreter(shell, pytestconfig
 
 def call_sm12_attention():
     with ExitStack() as stack:
-        kinds = [stack.enter_context(patch(n, autospec=True)) for n in flashinfer_ops.ADAPTER.calls]
+        kinds = [
+            stack.enter_context(patch(n, autospec=True)) for n in flashinfer_attention.ADAPTER.calls
+        ]
         adapter = flash.adapter(sinks=False)
         entry.cache_clear()
         fa2 = stack.enter_context(patch(adapter.calls[0], autospec=True))
@@ -152,12 +154,12 @@ def call_sm12_attention():
         properties = torch.cuda.get_device_properties(0)
         stack.enter_context(patch("torch.cuda.get_device_properties", lambda _: properties))
         for new_tokens in 1, 5:
-            attend(flashinfer_ops.ADAPTER, new_tokens, k_descale=torch.ones(()))
+            attend(flashinfer_attention.ADAPTER, new_tokens, k_descale=torch.ones(()))
             attend(adapter, new_tokens)
     # The decode wrapper's `plan` takes any keywords, and passes them on.
     entry.cache_clear()
     planned = kinds[0].return_value.plan.call_args
-    inspect.signature(entry(flashinfer_ops.ADAPTER.calls[0])._plan_impl).bind(
+    inspect.signature(entry(flashinfer_attention.ADAPTER.calls[0])._plan_impl).bind(
         None, *planned.args, **planned.kwargs
     )
     runs = [kind.return_value.run.call_count for kind in kinds]

@@ -2,7 +2,15 @@
 
 from collections.abc import Iterator
 
-from infercts.backends.peers.aiter_ops import attention, delta, flash, indexer, indexer_fp8, matmul
+from infercts.backends.peers.aiter_ops import (
+    attention,
+    delta,
+    flash,
+    indexer,
+    indexer_fp8,
+    matmul,
+    tokenwise,
+)
 from infercts.backends.peers.library import Adapter, Library, Peer, card, on_gfx950, require_gpu
 
 
@@ -25,6 +33,7 @@ class Triton(_AiterPeer):
         if target:
             yield from matmul.adapters(has_fp4=on_gfx950())
             yield from (delta.RULE, delta.CONVOLUTION)
+            yield from (tokenwise.ROPE, *tokenwise.COMPILED)
         if on_gfx950():
             yield from (indexer.K_STORE, indexer.Q_QUANTIZE, indexer.LOGITS)
 

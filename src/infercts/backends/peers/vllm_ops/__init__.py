@@ -22,6 +22,7 @@ from infercts.backends.peers.vllm_ops import (
     matmul,
     rocm,
     sconv,
+    tokenwise,
     topk,
     writers,
 )
@@ -58,6 +59,7 @@ class Triton(_VllmPeer):
     def adapters(self) -> Iterator[Adapter]:
         yield from _beside_attention()
         yield attention.ADAPTER
+        yield from tokenwise.TRITON
 
 
 class Default(_VllmPeer):
@@ -77,6 +79,7 @@ class Cuda(_VllmPeer):
         target = require_gpu("NVIDIA")
         yield from (matmul.quantize_adapter(target), matmul.cutlass_adapter(target))
         yield writers.COMPILED_K_STORE
+        yield from tokenwise.COMPILED
 
 
 class DeepGemm(_VllmPeer):

@@ -9,9 +9,9 @@ from unittest.mock import patch
 import torch
 from msgspec import structs
 
-from infercts.backends.peers import flashinfer_ops
 from infercts.backends.peers.aiter_ops import attention as aiter_attention
 from infercts.backends.peers.aiter_ops import flash as aiter_flash
+from infercts.backends.peers.flashinfer_ops import attention as flashinfer_attention
 from infercts.backends.peers.library import Adapter, entry
 from infercts.backends.peers.vllm_ops import attention, flash, rocm
 
@@ -22,7 +22,7 @@ _NAMES = "vllm.v1.attention.backends.registry.AttentionBackendEnum"
 # By vLLM's name: our backend that calls its kernels, and that backend's adapter.
 _BACKENDS: dict[str, tuple[str, Callable[[], Adapter]]] = {
     "FLASH_ATTN": ("vllm-flash", lambda: flash.adapter(sinks=False)),
-    "FLASHINFER": ("flashinfer", lambda: flashinfer_ops.ADAPTER),
+    "FLASHINFER": ("flashinfer", lambda: flashinfer_attention.ADAPTER),
     "TRITON_ATTN": ("vllm", lambda: attention.ADAPTER),
     "ROCM_ATTN": ("vllm-rocm", lambda: rocm.ADAPTER),
     "ROCM_AITER_FA": ("aiter-fa", lambda: aiter_flash.ADAPTER),

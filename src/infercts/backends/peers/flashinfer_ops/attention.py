@@ -3,7 +3,6 @@
 As in an engine, a step is planned on the host, in one way for a graph and in another without one.
 """
 
-from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,7 +11,7 @@ from torch import Tensor
 
 from infercts.backends.peers.attention import running_total
 from infercts.backends.peers.chunks import with_chunks
-from infercts.backends.peers.library import Adapter, Library, Peer, entry, require_gpu
+from infercts.backends.peers.library import Adapter, entry
 from infercts.protocol import AttentionBatch, Planning, Scope, Scoring
 
 _DECODE = "flashinfer.decode.BatchDecodeWithPagedKVCacheWrapper"
@@ -129,13 +128,3 @@ _SCOPE = Scope(
     roundings=("16-bit-partials",),
 )
 ADAPTER = with_chunks(Adapter(paged_attention, (_DECODE, _PREFILL), _SCOPE, plan_attention))
-
-
-class Paged(Peer):
-    library = Library(
-        "FlashInfer", "flashinfer", "flashinfer-python", switches=("FLASHINFER_CUDA_ARCH_LIST",)
-    )
-
-    def adapters(self) -> Iterator[Adapter]:
-        require_gpu("NVIDIA")
-        yield ADAPTER

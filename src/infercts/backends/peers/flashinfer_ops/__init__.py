@@ -1,0 +1,17 @@
+"""The backend that calls an installed FlashInfer."""
+
+from collections.abc import Iterator
+
+from infercts.backends.peers.flashinfer_ops import attention, tokenwise
+from infercts.backends.peers.library import Adapter, Library, Peer, require_gpu
+
+
+class Paged(Peer):
+    library = Library(
+        "FlashInfer", "flashinfer", "flashinfer-python", switches=("FLASHINFER_CUDA_ARCH_LIST",)
+    )
+
+    def adapters(self) -> Iterator[Adapter]:
+        require_gpu("NVIDIA")
+        yield attention.ADAPTER
+        yield from tokenwise.ADAPTERS
