@@ -210,11 +210,12 @@ def test_second_source_makes_vllm_resolve_its_candidates_anew(on_double):
 
 
 def signature_in_source(dotted):
-    """aiter cannot be imported without ROCm, so its source is read."""
+    """Read from the source, since aiter cannot be imported without ROCm."""
     *module, name = dotted.split(".")
     path = Path(FOLDER, *module).with_suffix(".py")
-    if not Path(FOLDER, "aiter").exists():
-        pytest.skip(f"{PEERS_VARIABLE} holds no aiter")
+    if not Path(FOLDER, module[0]).exists():
+        pytest.skip(f"{PEERS_VARIABLE} holds no {module[0]}")
+    path = path if path.exists() else Path(FOLDER, *module, "__init__.py")
     (node,) = (n for n in ast.parse(path.read_text()).body if getattr(n, "name", None) == name)
     names, optional = [argument.arg for argument in node.args.args], len(node.args.defaults)
     defaults = [inspect.Parameter.empty] * (len(names) - optional) + [None] * optional

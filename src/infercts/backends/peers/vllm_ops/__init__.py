@@ -59,7 +59,8 @@ class Triton(_VllmPeer):
     def adapters(self) -> Iterator[Adapter]:
         yield from _beside_attention()
         yield attention.ADAPTER
-        yield from tokenwise.TRITON
+        if card():  # their launchers ask about it
+            yield from tokenwise.in_triton()
 
 
 class Default(_VllmPeer):

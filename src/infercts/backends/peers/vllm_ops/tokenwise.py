@@ -1,11 +1,12 @@
 """vLLM's per-token steps: those in Triton, and its compiled ones."""
 
 import math
+from collections.abc import Iterator
 
 import torch
 from torch import Tensor
 
-from infercts.backends.peers.library import entry
+from infercts.backends.peers.library import Adapter, entry
 from infercts.backends.peers.tokenwise import (
     CONTIGUOUS,
     adapter,
@@ -14,6 +15,7 @@ from infercts.backends.peers.tokenwise import (
     latent_store_through,
     scope,
 )
+from infercts.backends.peers.vllm_ops.model_kernels import without_the_model
 from infercts.protocol import Activation, Gating, Norm, Rotation
 from infercts.protocol.moe import Glu
 
@@ -85,14 +87,18 @@ def gated_activation(x: Tensor, out: Tensor, activation: Activation) -> None:
         entry(_CLAMPED)(out, x, limit, glu.alpha, glu.beta)
 
 
-# vLLM leaves a row's gate, a sum, and a norm with an offset or an fp32 weight to torch.compile.
-TRITON = (
-    kv_store_through(_KV_STORE, _RELEASE),
-    adapter(latent_store, (_V4_STORE,), scope(*CONTIGUOUS, formats=("v4",)), _RELEASE),
-    adapter(gated_norm, (_GATED_NORM,), scope(), _RELEASE),
-    adapter(gated_add, (_GATE,), scope("row-gate", "no-gate", "addend", *CONTIGUOUS), _RELEASE),
-    adapter(top_k_top_p, (_FILTER,), scope("odd-strides"), _RELEASE),
-)
+def in_triton() -> Iterator[Adapter]:
+    without_the_model("deepseek_v4")
+    yield kv_store_through(_KV_STORE, _RELEASE)
+    yield adapter(latent_store, (_V4_STORE,), scope(*CONTIGUOUS, formats=("v4",)), _RELEASE)
+    yield adapter(gated_norm, (_GATED_NORM,), scope(), _RELEASE)
+    yield adapter(
+        gated_add, (_GATE,), scope("row-gate", "no-gate", "addend", *CONTIGUOUS), _RELEASE
+    )
+    yield adapter(top_k_top_p, (_FILTER,), scope("odd-strides"), _RELEASE)
+
+
+# vLLM leaves a norm with an offset or an fp32 weight to torch.compile.
 COMPILED = (
     kv_store_through(_OPS + "reshape_and_cache_flash", _RELEASE),
     latent_store_through(_OPS + "concat_and_cache_mla", _RELEASE, "plain", "v32"),
