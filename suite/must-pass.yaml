@@ -1,6 +1,6 @@
 # Written by `pytest --pin-must-pass`.
 format: 1
-version: 17
+version: 18
 portable:
 - suite/attention/test_crossings.py::test_feature[bfloat16-bare-decode]
 - suite/attention/test_crossings.py::test_feature[bfloat16-bare-prefill]
@@ -3242,6 +3242,7 @@ portable:
 - suite/common/test_operations.py::test_feature[indexer_q_quantize-other-head-counts]
 - suite/common/test_operations.py::test_feature[kv_store-diffkv]
 - suite/common/test_operations.py::test_feature[kv_store-fp8-cache]
+- suite/common/test_operations.py::test_feature[kv_store-separate-caches]
 - suite/common/test_operations.py::test_feature[latent_attention-fp8-cache]
 - suite/common/test_operations.py::test_feature[latent_attention-lse]
 - suite/common/test_operations.py::test_feature[latent_attention-multi-query]
@@ -6215,6 +6216,7 @@ portable:
 - suite/tokenwise/test_serving.py::test_one_contiguous_tensor[rope-cos_sin]
 - suite/tokenwise/test_serving.py::test_one_contiguous_tensor[rope-k]
 - suite/tokenwise/test_serving.py::test_one_contiguous_tensor[rope-q]
+- suite/tokenwise/test_serving.py::test_one_contiguous_tensor[top_k_top_p-logits]
 - suite/tokenwise/test_serving.py::test_real_rows_at_huge_offsets[add_rms_norm-out]
 - suite/tokenwise/test_serving.py::test_real_rows_at_huge_offsets[add_rms_norm-residual]
 - suite/tokenwise/test_serving.py::test_real_rows_at_huge_offsets[add_rms_norm-x]
@@ -6228,10 +6230,7 @@ portable:
 - suite/tokenwise/test_serving.py::test_real_rows_at_huge_offsets[gated_norm-out]
 - suite/tokenwise/test_serving.py::test_real_rows_at_huge_offsets[gated_norm-x]
 - suite/tokenwise/test_serving.py::test_real_rows_at_huge_offsets[kv_store-k]
-- suite/tokenwise/test_serving.py::test_real_rows_at_huge_offsets[kv_store-k_cache]
 - suite/tokenwise/test_serving.py::test_real_rows_at_huge_offsets[kv_store-v]
-- suite/tokenwise/test_serving.py::test_real_rows_at_huge_offsets[kv_store-v_cache]
-- suite/tokenwise/test_serving.py::test_real_rows_at_huge_offsets[latent_store-cache]
 - suite/tokenwise/test_serving.py::test_real_rows_at_huge_offsets[latent_store-x]
 - suite/tokenwise/test_serving.py::test_real_rows_at_huge_offsets[rope-cos_sin]
 - suite/tokenwise/test_serving.py::test_real_rows_at_huge_offsets[rope-k]
@@ -6294,12 +6293,13 @@ portable:
 - suite/tokenwise/test_stores.py::test_packed_condition[unmapped-edges-v32]
 - suite/tokenwise/test_stores.py::test_packed_condition[unmapped-edges-v4]
 - suite/tokenwise/test_stores.py::test_pool[fused]
-- suite/tokenwise/test_stores.py::test_pool[heads-first]
 - suite/tokenwise/test_stores.py::test_pool[interleaved]
+- suite/tokenwise/test_stores.py::test_pool[separate-caches]
 - suite/tokenwise/test_stores.py::test_prefill_through_pages[128]
 - suite/tokenwise/test_stores.py::test_prefill_through_pages[32]
 - suite/tokenwise/test_stores.py::test_prefill_through_pages[3]
 - suite/tokenwise/test_stores.py::test_prefill_through_pages[528]
+- suite/tokenwise/test_stores.py::test_values_alone_at_huge_offsets
 - suite/tokenwise/test_stores.py::test_values_wider_than_keys
 targets:
   cdna3:
