@@ -17,7 +17,7 @@ Pattern = Literal[
     "mixed", "normal", "negative", "steep", "broad", "close", "masked", "lowest", "ends", "dominant"
 ]
 _KS = 1, 2, 5, 20, 50, 128, 256, 257, 1025, 2049
-_PS = 0.0, 1e-6, 0.1, 0.3, 0.5, 0.5, 0.8, 0.9, 0.95, 0.99, 1.0
+_PS = 1e-9, 1e-3, 0.1, 0.3, 0.5, 0.5, 0.8, 0.9, 0.95, 0.99, 1.0
 _MOST_INTERPRETED_TILES = 24
 
 
@@ -61,7 +61,7 @@ def _row(kind, draws, width):
         allowed = draws.permutation(width) <= draws.uniform(0, 1, 1) ** 4 * min(width, 2000)
         return x.where(allowed, -torch.inf if kind == "masked" else torch.finfo(torch.float32).min)
     if kind == "ends":
-        x[0], x[-1] = x.max() + 0.5, x.max() + 1
+        x[0], x[-1] = x.max() + 1, x.max() + 1.001  # which tie once they are rounded
     if kind == "dominant":  # which misleads a guess from the row's spread
         x[x.argmin()] = 60
     changed = {"negative": x - 60, "steep": 10 * x + 300, "broad": x / 40, "flat": 0 * x.abs()}

@@ -27,6 +27,16 @@ def test_top_p_renormalises_the_k_best(rig):
     check(rig, FILTER, case)
 
 
+def test_p_of_zero_keeps_one(rig):
+    check(rig, FILTER, FilterCase(top_p=True, p=0.0, pattern="normal"))
+
+
+def test_k_of_one_where_the_best_logits_tie(rig):
+    check(
+        rig, FILTER, FilterCase(top_k=True, top_p=False, k=1, pattern="ends", ties=True, width=9000)
+    )
+
+
 def test_nucleus_of_thousands(rig):
     check(rig, FILTER, FilterCase(tokens=3, width=20_000, top_k=False, p=0.9, pattern="broad"))
 
