@@ -1,6 +1,6 @@
 # Written by `pytest --pin-must-pass`.
 format: 1
-version: 18
+version: 19
 portable:
 - suite/attention/test_crossings.py::test_feature[bfloat16-bare-decode]
 - suite/attention/test_crossings.py::test_feature[bfloat16-bare-prefill]
@@ -6124,11 +6124,13 @@ portable:
 - suite/tokenwise/test_rope.py::test_whole_range_of_the_type[bfloat16]
 - suite/tokenwise/test_rope.py::test_whole_range_of_the_type[float16]
 - suite/tokenwise/test_sampling.py::test_best_logits_at_the_ends_of_a_real_vocabulary
+- suite/tokenwise/test_sampling.py::test_k_of_one_where_the_best_logits_tie
 - suite/tokenwise/test_sampling.py::test_nucleus_of_thousands
 - suite/tokenwise/test_sampling.py::test_one_k_for_all_rows[2049]
 - suite/tokenwise/test_sampling.py::test_one_k_for_all_rows[256]
 - suite/tokenwise/test_sampling.py::test_one_k_for_all_rows[257]
 - suite/tokenwise/test_sampling.py::test_one_k_for_all_rows[9000]
+- suite/tokenwise/test_sampling.py::test_p_of_zero_keeps_one
 - suite/tokenwise/test_sampling.py::test_pattern[broad-top-k]
 - suite/tokenwise/test_sampling.py::test_pattern[broad-top-p]
 - suite/tokenwise/test_sampling.py::test_pattern[close-top-k]
