@@ -16,7 +16,7 @@ def attention_case(model, layer, requests, **fields):
         head_size=k_size if k_size == v_size else layer.head_size,
         page_size=model.page_size,
         dtype=model.dtype,
-        fp8=model.fp8_cache,
+        fp8=model.fp8_cache and not layer.expanded,
         window=layer.window,
         chunk=layer.chunk,
         softcap=layer.softcap,
@@ -49,7 +49,7 @@ def cases_of(model):
             "longest": longest,
             "longest-census": longest.but(pattern="census"),
         }
-        if model.fp8_cache:  # engines then hand some kernels fp8 queries too
+        if steps["decode"].fp8:  # engines then hand some kernels fp8 queries too
             for name in "decode", "mixed":
                 steps[f"{name}-fp8-queries"] = steps[name].but(fp8_queries=True)
         yield from ((f"{layer.name}-{name}", c) for name, c in steps.items())

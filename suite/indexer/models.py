@@ -17,7 +17,7 @@ def _if_indexed(cases):
     def of_model(model):
         if indexer := model.indexer:
             fields = {name: getattr(indexer, name) for name in ("heads", "head_size", "cache")}
-            yield from cases(model, indexer, **fields)
+            yield from cases(model, indexer, block=indexer.page_size, **fields)
 
     return of_model
 
@@ -74,7 +74,7 @@ def layers(model, indexer, **sizes):
 
 
 @_if_indexed
-def layer_workloads(model, indexer, **sizes):
+def layer_workloads(model, indexer, block, **sizes):
     for ratio in indexer.ratios:
         entries = min(model.max_len, 2**17) // ratio
         yield f"layer-ratio{ratio}-4x{entries}", perf.scoring(4, 1, entries, indexer.k, **sizes)

@@ -6,7 +6,6 @@ from suite.latent.merge import MergeCase
 from suite.latent.perf import K, dense_workload, sparse_workload
 
 _LONGEST = 32 * K  # keys of a dense case, which the oracle holds several times over in float64
-_PREFILL_HEAD_SIZE = 128  # of the values that a prefill expands the latents to
 
 
 def _shared(model, layer):
@@ -61,10 +60,12 @@ def sparse_cases(model):
 
 def merge_cases(model):
     """Of a chunked prefill's parts, and of a context that several cards share."""
+    case = MergeCase(tokens=130, dtype=model.dtype, lse=True)
+    for layer in (layer for layer in model.attention if layer.expanded):
+        sizes = {"heads": layer.heads[0], "head_size": layer.head_size[1]}
+        yield f"{layer.name}-merge", case.but(empty=True, **sizes)
     for layer in (layer for layer in model.latent if not layer.is_sparse):
-        case = MergeCase(tokens=130, heads=layer.heads, dtype=model.dtype, lse=True)
-        yield f"{layer.name}-prefill", case.but(head_size=_PREFILL_HEAD_SIZE, empty=True)
-        yield f"{layer.name}-decode", case.but(tokens=9, head_size=512)
+        yield f"{layer.name}-merge", case.but(tokens=9, heads=layer.heads, head_size=512)
 
 
 def dense_workloads(model):

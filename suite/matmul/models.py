@@ -1,5 +1,6 @@
 """The cases and workloads of a model's linear layers."""
 
+from infercts.models.shapes import Formats
 from infercts.protocol.matmul import UNQUANTIZED
 from suite.common.case import CONTIGUOUS
 from suite.matmul.case import MatmulCase
@@ -9,6 +10,7 @@ from suite.matmul.quantize_case import QuantizeCase
 _MOST_HOST_PRODUCTS = 2**32  # for a call that also runs on a CPU
 _MOST_OUTPUTS = 2**24
 _TIMED_LAYERS = 2
+_FP8_QUERIES = Formats(activations="fp8-tensor", static=True)
 
 
 def matmul_cases(model):
@@ -38,6 +40,8 @@ def matmul_cases(model):
 
 def quantize_cases(model):
     inputs = {(x.formats, x.k) for x in model.linears if x.formats.activations}
+    cached = [x for x in model.attention if model.fp8_cache and not x.expanded]
+    inputs |= {(_FP8_QUERIES, x.heads[0] * x.head_size[0]) for x in cached}
     cases = {}
     for formats, depth in inputs:
         is_given = formats.static and formats.activations == "fp8-tensor"

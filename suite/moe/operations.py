@@ -22,6 +22,7 @@ def _routers_of(model):
     for router in model.routers:
         names = "experts", "chosen", "score", "renormalize", "scale", "groups", "kept_groups"
         case = RouteCase(**{name: getattr(router, name) for name in names})
+        case = case.but(dtype="float32" if router.fp32_logits else model.dtype)
         for step, tokens in ("decode", 3), ("prefill", min(model.max_len, 1100)):
             yield (
                 f"{router.name}-{step}",

@@ -139,7 +139,8 @@ def _of(model):
 
 
 def _kv_of(model):
-    for heads, (k, v) in dict.fromkeys((it.heads[1], it.head_size) for it in model.attention):
+    cached = ((it.heads[1], it.head_size) for it in model.attention if not it.expanded)
+    for heads, (k, v) in dict.fromkeys(cached):
         size = k if k == v else (k, v)
         yield f"{heads}x{k}x{v}", KvCase(heads=heads, head_size=size, **_of(model))
 

@@ -44,6 +44,6 @@ def _lines(model: Shapes) -> Iterator[str]:
         layers = f"{layer.count} layer{'s' * (layer.count > 1)}"
         yield f"\n{layer.kind} ({layers if layer.count else 'only for speculative decoding'})"
         for role, operations, sizes in describe(layer, model):
-            yield f"  {role:<18} {operations:<30} {sizes}"
+            yield f"  {role:<18} {operations:<32} {sizes}"
     yield "\nNeeded, but not tested:"
     yield from (f"  {need}" for need in model.untested)

@@ -28,6 +28,7 @@ _KV_DTYPES = {
     **dict.fromkeys(("fp8", "fp8_e4m3"), "fp8"),
 }
 _LEAST_LEN, _MOST_PAGE_SIZE = 16, 8192
+_INDEXER_PAGE_SIZES = 64, 128, 256
 _LIST_OF = {
     shapes.Attention: "attention",
     shapes.Convolution: "convolutions",
@@ -77,13 +78,12 @@ def read_model(
         f"len{length}": length,
         f"page{page_size}": page_size,
     }
-    model = _with_lists(model)
-    untested = [*_beyond_the_oracles(model), *model.untested, *untested]
+    model = _with_lists(replace(model, page_size=page_size))
+    untested = [*_beyond_the_cases(model), *model.untested, *untested]
     return replace(
         model,
         name="-".join([_name_of(path), *(word for word, is_set in settings.items() if is_set)]),
         digest=hashlib.sha256(contents).hexdigest(),
-        page_size=page_size,
         untested=tuple(dict.fromkeys([*untested, *[needs.COLLECTIVES] * (tp > 1), needs.ALWAYS])),
     )
 
@@ -136,17 +136,20 @@ def _with_lists(model: Shapes) -> Shapes:
                 count = uses[type(part), name]
                 known[shape] = replace(part, name=f"{name}{count}" if count > 1 else name)
     ratios = tuple(sorted({ratio for indexer in indexers for ratio in indexer.ratios}))
+    page_size = model.page_size if model.page_size in _INDEXER_PAGE_SIZES else None
     return replace(
         model,
-        indexer=replace(indexers[0], ratios=ratios) if indexers else None,
+        indexer=replace(indexers[0], ratios=ratios, page_size=page_size) if indexers else None,
         **{name: tuple(parts.values()) for name, parts in lists.items()},
     )
 
 
-def _beyond_the_oracles(model: Shapes) -> list[str]:
+def _beyond_the_cases(model: Shapes) -> list[str]:
     untested = []
     if model.indexer and (most := model.indexer.most_tokens) < model.max_len:
         untested.append(f"its indexer beyond {most} tokens")
+    if model.indexer and model.indexer.page_size != model.page_size:
+        untested.append(f"its indexer with pages of {model.page_size} tokens; others are tested")
     if (most := min((it.most_keys for it in model.attention), default=2**31)) < model.max_len:
         untested.append(f"contexts of more than {most} tokens")
     return untested

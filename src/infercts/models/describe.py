@@ -45,7 +45,9 @@ def _facts(part: Part) -> list[object]:
             ]
         case shapes.Attention(heads=(query, kv), head_size=(size, v_size)):
             return [
-                "kv_store, paged_attention",
+                "paged_attention, merge_attention"
+                if part.expanded
+                else "kv_store, paged_attention",
                 f"{query} query and {kv} KV heads of {size}",
                 size != v_size and f"values of {v_size}",
                 part.window and f"window {part.window}",

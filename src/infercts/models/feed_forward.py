@@ -83,7 +83,7 @@ def mixture(block: Block) -> Iterator[Part]:
         n=router.experts,
         k=block.hidden,
         bias=architecture.expert_bias,
-        fp32_out=fields.text("moe_router_dtype") == "float32" or architecture.fp32_logits,
+        fp32_out=router.fp32_logits,
     )
     yield router
     if inner := fields.size("moe_latent_size"):
@@ -133,6 +133,7 @@ def _router(block: Block) -> Router:
         scale=fields.factor("routed_scaling_factor") or 1.0,
         groups=groups,
         kept_groups=kept,
+        fp32_logits=fields.text("moe_router_dtype") == "float32" or block.architecture.fp32_logits,
     )
 
 

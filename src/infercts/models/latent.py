@@ -32,9 +32,11 @@ def _expanded_heads(block: Block) -> Attention:
     stretch = max(rope.factor("factor"), 1) if is_yarn else 1
     factor = 1 + 0.1 * rope.factor("mscale_all_dim") * math.log(stretch)
     return Attention(
+        name="expanded",
         heads=head_counts(block, heads, heads, sizes),
         head_size=sizes,
         scale=None if factor == 1 else size**-0.5 * factor**2,
+        expanded=True,
     )
 
 

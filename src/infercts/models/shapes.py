@@ -23,6 +23,7 @@ class Attention(_Tagged, frozen=True, kw_only=True):
     scale: float | None = None  # None for the usual one
     sinks: bool = False
     chunk: int | None = None  # a query sees only the keys of its own chunk of this many tokens
+    expanded: bool = False  # from a latent cache, for a prefill: in 16 bits, and never stored
 
     @property
     def most_keys(self) -> int:
@@ -46,6 +47,7 @@ class Indexer(_Tagged, frozen=True, kw_only=True):
     cache: Literal["mxfp4", "fp8"] = "mxfp4"
     # DeepSeek V3.2 has "first-halves" and GLM-5 "first-pairs". Both come with fp8 and LayerNorm.
     rotary: Literal["last-pairs", "first-pairs", "first-halves"] = "last-pairs"
+    page_size: int | None = None  # the model's, unless the indexer's contract leaves that out
 
     @property
     def most_tokens(self) -> int:
@@ -95,6 +97,7 @@ class Router(_Tagged, frozen=True, kw_only=True):
     scale: float = 1.0
     groups: int = 1
     kept_groups: int = 1
+    fp32_logits: bool = False
 
 
 class Experts(_Tagged, frozen=True, kw_only=True):

@@ -14,7 +14,7 @@ from suite.latent.checks import assert_answer
 from suite.models.chain.values import Derived
 from suite.tokenwise.checks import assert_one_of, judge_packed_store, judge_store, stored
 
-_PAGE_SIZES = (64, 16, 32, 128, 256)
+_PAGE_SIZES = (64, 128, 256, 32, 16)
 _DESCALES = 2.0**-4, 2.0**-5  # powers of two, which leave a store no choice of codes
 _TABLE_TOKENS = 128  # engines round a block table up to this
 
@@ -26,7 +26,8 @@ class Pages:
         sizes = _PAGE_SIZES
         for operation in operations:
             sizes = inside(sizes, chain.context(operation).scope.page_sizes)
-        self.size = max((chain.model.page_size or sizes[0] * ratio) // ratio, 1)
+        asked = chain.model.indexer if "indexer_layer" in operations else None
+        self.size = max(((asked or chain.model).page_size or sizes[0] * ratio) // ratio, 1)
         self.lengths = [length // ratio for length in chain.lengths]
         counts = [-(-length // self.size) for length in self.lengths]
         self.count = sum(counts) + 1  # page 0 is nobody's

@@ -14,7 +14,7 @@ from suite.indexer.problem import bound_of, logits_of
 from suite.models.chain.tokenwise import rotary_table
 
 OPERATIONS = "indexer_k_store", "indexer_q_quantize", "indexer_layer"
-_ROTARY, _EPS, _SCALE_BYTES, _TILE = 64, 1e-6, 4, 16
+_ROTARY, _EPS, _SCALE_BYTES = 64, 1e-6, 4
 
 
 class _Cache:
@@ -22,7 +22,6 @@ class _Cache:
         context, size = chain.context("indexer_layer"), part.head_size
         self._chain, self._backend, self.fp8 = chain, context.backend, context.target.fp8
         kind = usual_layout(context, chain.context("indexer_k_store").scope)
-        kind = "natural" if kind == "preshuffled" and pages.size % _TILE else kind
         self.layout = PageLayout(kind, part.heads, self.fp8)
         codes = (64 * chain.draws.normal(pages.count, pages.size, size)).clamp(-224, 224)
         scales = indexer_fp8.scale_bytes(torch.full((pages.count, pages.size, 1), 2.0**-6))

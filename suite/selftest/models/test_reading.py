@@ -34,7 +34,7 @@ from suite.selftest.models.configs import (
 )
 
 pytestmark = pytest.mark.selftest
-YARN_SCALE = (1 + 0.1 * math.log(40)) ** 2 / math.sqrt(192)
+YARN_SCALE = pytest.approx((1 + 0.1 * math.log(40)) ** 2 / math.sqrt(192))
 GEMMA_4 = {"model_type": "gemma4_text", "sliding_window": 9, "layer_types": BOTH}
 SEARCHED = [
     {"attention": {"n_heads_in_group": 8, "no_op": False}, "ffn": {"ffn_mult": 2.625}},
@@ -89,7 +89,10 @@ def sizes(model):
         "nested": ({"text_config": {"num_key_value_heads": 4}}, [full((32, 4))]),
         "omni": ({"thinker_config": {"text_config": {"num_key_value_heads": 4}}}, [full((32, 4))]),
         "multi-query": ({"multi_query": True}, [full((32, 1))]),
-        "yarn": (DEEPSEEK_V3, [full((32, 32), (192, 128), scale=pytest.approx(YARN_SCALE))]),
+        "yarn": (
+            DEEPSEEK_V3,
+            [full((32, 32), (192, 128), name="expanded", expanded=True, scale=YARN_SCALE)],
+        ),
     },
 )
 def test_attention_of_a_config(model, fields_and_layers):
@@ -123,12 +126,12 @@ def test_deepseek_on_one_of_four_cards(model):
         "head": (256, 4096),
         "draft-join": (4096, 8192),
     }
-    scale, formats = pytest.approx(YARN_SCALE), ("plain", "v32")
+    scale, formats = YARN_SCALE, ("plain", "v32")
     assert read.latent == (Latent(name="sparse", heads=8, scale=scale, formats=formats, k=512),)
     indexer = {"heads": 32, "head_size": 128, "k": 512, "ratios": (1,)}
     assert read.indexer == Indexer(**indexer, cache="fp8", rotary="first-halves")
     routing = {"score": "sigmoid", "bias": True, "scale": 2.5, "groups": 4, "kept_groups": 2}
-    assert read.routers == (Router(experts=16, chosen=2, **routing),)
+    assert read.routers == (Router(experts=16, chosen=2, fp32_logits=True, **routing),)
     assert (read.experts[0].local, read.experts[0].width) == (16, 512)
 
 
@@ -180,6 +183,13 @@ def test_serving_options_change_the_shapes_and_the_name(config):
     assert model.convolutions == tuple(Convolution(heads=4, width=w, taps=4) for w in (128, 512))
     assert needs.COLLECTIVES in model.untested
     assert read_model(config(), tp=16).attention == (full(heads=(2, 1)),)
+
+
+def test_a_page_size_beyond_the_indexers_contract_is_listed(model):
+    assert model(DEEPSEEK_V32, page_size=128).indexer.page_size == 128
+    small = model(DEEPSEEK_V32, page_size=16)
+    assert (small.page_size, small.indexer.page_size) == (16, None)
+    assert "its indexer with pages of 16 tokens; others are tested" in small.untested
 
 
 @named(
