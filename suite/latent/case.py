@@ -149,7 +149,7 @@ class SparseCase(LatentCase, frozen=True, kw_only=True):
     @property
     def needs(self):
         uses = {"any-scales": self.any_scales, "two-sources": self.second, "holes": self.holes}
-        sizes = {"tokens": self.rows, "k": self.k}
+        sizes = {"key_size": self.head_size, "tokens": self.rows, "k": self.k}
         sizes |= {"second_k": self.second_k or 0, "second_page_size": self.second_page_size or 0}
         return self._needs(uses, sizes, (self.format,))
 

@@ -49,7 +49,7 @@ FAMILY = Family(
         ),
         "sparse_attention": Contract(
             features=("fp8-cache", "any-scales", "two-sources", "holes", "sinks", "lse"),
-            sizes=("heads", "tokens", "k", "second_k", "second_page_size"),
+            sizes=("heads", "key_size", "tokens", "k", "second_k", "second_page_size"),
             formats=("plain", *PACKINGS),
             roundings=_ROUNDINGS,
         ),

@@ -8,6 +8,7 @@ from infercts.backends.peers.aiter_ops import (
     flash,
     indexer,
     indexer_fp8,
+    latent,
     matmul,
     tokenwise,
 )
@@ -33,15 +34,17 @@ class Triton(_AiterPeer):
         if target:
             yield from matmul.adapters(has_fp4=on_gfx950())
             yield from (delta.RULE, delta.CONVOLUTION)
+            yield latent.DENSE
             yield from (tokenwise.ROPE, *tokenwise.COMPILED)
         if on_gfx950():
             yield from (indexer.K_STORE, indexer.Q_QUANTIZE, indexer.LOGITS)
+            yield latent.V4
 
 
 class Fp8Indexer(_AiterPeer):
     def adapters(self) -> Iterator[Adapter]:
         require_gpu("AMD")
-        yield from (indexer_fp8.K_STORE, indexer_fp8.LOGITS)
+        yield from (indexer_fp8.K_STORE, indexer_fp8.LOGITS, latent.PLAIN)
 
 
 class Flash(_AiterPeer):

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from infercts.backends.peers.flashinfer_ops import attention, tokenwise
+from infercts.backends.peers.flashinfer_ops import attention, latent, tokenwise
 from infercts.backends.peers.library import Adapter, Library, Peer, require_gpu
 
 
@@ -12,6 +12,8 @@ class Paged(Peer):
     )
 
     def adapters(self) -> Iterator[Adapter]:
-        require_gpu("NVIDIA")
+        target = require_gpu("NVIDIA")
         yield attention.ADAPTER
+        if target.arch.startswith("sm_12"):
+            yield latent.ADAPTER
         yield from tokenwise.ADAPTERS

@@ -16,11 +16,14 @@ from infercts.backends.peers.vllm_ops import (
     choice,
     delta,
     flash,
+    flash_mla,
     indexer_logits,
+    latent,
     layers,
     marlin_linear,
     matmul,
     rocm,
+    rocm_sparse,
     sconv,
     tokenwise,
     topk,
@@ -50,7 +53,7 @@ def _beside_attention() -> Iterator[Adapter]:
         yield from writers.adapters(target)
         yield matmul.triton_adapter()
     if on_gfx950():
-        yield layers.ADAPTER
+        yield from (layers.ADAPTER, rocm_sparse.ADAPTER)
 
 
 class Triton(_VllmPeer):
@@ -59,6 +62,7 @@ class Triton(_VllmPeer):
     def adapters(self) -> Iterator[Adapter]:
         yield from _beside_attention()
         yield attention.ADAPTER
+        yield from (latent.triton_dense(), latent.merge(compiled=False))
         if card():  # their launchers ask about it
             yield from tokenwise.in_triton()
 
@@ -80,6 +84,9 @@ class Cuda(_VllmPeer):
         target = require_gpu("NVIDIA")
         yield from (matmul.quantize_adapter(target), matmul.cutlass_adapter(target))
         yield writers.COMPILED_K_STORE
+        yield latent.merge(compiled=True)
+        if target.arch == "sm_90":
+            yield from flash_mla.ADAPTERS
         yield from tokenwise.COMPILED
 
 
@@ -96,15 +103,22 @@ class Marlin(_VllmPeer):
 
 
 class Rocm(_VllmPeer):
+    """On an NVIDIA card, the one kernel of gfx950's that can be built for it."""
+
     def adapters(self) -> Iterator[Adapter]:
-        require_gpu("AMD")
-        yield rocm.ADAPTER
+        target = require_gpu()
+        if target.is_amd:
+            yield from (rocm.ADAPTER, latent.merge(compiled=True))
+        if on_gfx950() or not target.is_amd:
+            yield rocm_sparse.ADAPTER
 
 
 class Flash(_VllmPeer):
     def adapters(self) -> Iterator[Adapter]:
-        require_gpu("NVIDIA")
+        target = require_gpu("NVIDIA")
         yield flash.adapter(sinks=False)
+        if target.arch == "sm_90":
+            yield from (latent.flash_dense(), latent.flash_sparse())
 
 
 class FlashSinks(_VllmPeer):
