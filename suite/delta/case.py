@@ -61,7 +61,7 @@ class RuleCase(SlotCase, frozen=True, kw_only=True):
     half_state: bool = False  # whether the state has the model's type, or else fp32
     # None is `sparse` if any step prefills, and else `normal`.
     keys: Literal["normal", "sparse", "memory"] | None = None
-    gates: Literal["usual", "extreme", "strong", "weak", "open", "closed"] = "usual"
+    gates: Literal["usual", "extreme", "strong", "spike", "weak", "open", "closed"] = "usual"
     memories: int = 24  # the keys that the pattern `memory` uses
     gain: float = 1.0  # of the values and the first state
     scale: float | None = None

@@ -138,10 +138,13 @@ class RuleProblem:
         draws, kind, heads = self._draws, self.case.gates, self.case.heads[1]
         a, b = 2 * draws.normal(2, count, heads)
         if kind == "extreme":  # past softplus's usual switch at 20, and where exp overflows
-            a += _pick(draws, [0, 0, -14, -14, -100, 12, 21, 100], count, heads)
+            shifts = _pick(draws, [0, 0, -14, -100, 12, 21, 100, 1000], count, heads)
+            a += shifts.where(self.a_log < 10, -14)
             b += _pick(draws, [0, 0, 0, -100, -12, 12, 100], count, heads)
         elif kind == "strong":
             a += _pick(draws, [1, 1, 1, -8, -8, 90], count, heads)
+        elif kind == "spike":
+            a[:1] = 60_000
         elif kind == "weak":
             a = a / 2 - 8 * (self.a_log > -4)
         elif kind == "open":

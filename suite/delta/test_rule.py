@@ -66,6 +66,10 @@ def test_gates(rig, case, gates):
     check(rig, DELTA_RULE, case.but(gates=gates))
 
 
+def test_huge_gate_costs_the_next_request_no_precision(rig):
+    check(rig, DELTA_RULE, PREFILL.but(requests=((1, 2), (70, 80)), gates="spike"))
+
+
 def test_weak_decay_over_a_long_prefill(rig):
     check(rig, DELTA_RULE, PREFILL.but(requests=((4200, 4300),), gates="weak", **SMALL))
 
@@ -93,8 +97,8 @@ def test_values_outside_the_range_of_fp16(rig, case, gain):
     "fields",
     {
         "16-and-32-heads": {"heads": (16, 32), "packed": True},
-        "groups-of-3": {"heads": (2, 6), "scale": 1.0},
-        "groups-of-8": {"heads": (2, 16), "head_size": (64, 32)},
+        "groups-of-3": {"heads": (4, 12), "scale": 1.0},
+        "groups-of-8": {"heads": (16, 128), "head_size": (64, 32)},
         "80-by-48": {"heads": (3, 3), "head_size": (80, 48)},
         "256-by-64": {"heads": (1, 2), "head_size": (256, 64)},
     },
