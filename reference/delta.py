@@ -11,7 +11,8 @@ from torch import Tensor
 from reference.rounding import FP32_STEP, after_rounding, unit_roundoff
 from reference.sconv import after_silu
 
-CHUNK = 128  # a kernel's chunks may have this size, or any that divides it
+CHUNK = 128  # the longest that a kernel's chunks may be
+_LEAST_DECAY = 2.0**-31  # FlashInfer adds 1e-10 to a decay before it takes the logarithm
 _UNDERFLOW = 2.0**-17  # fp16's least step, for each of the terms of a sum
 
 
@@ -71,7 +72,7 @@ def token_by_token(state: Tensor, tokens: Tokens, state_dtype: torch.dtype) -> A
         state = decay * state
         state = state.addcmul_(beta * (v.mT - state @ k.mT), k)
         error = decay * (error + (gate_error + sums) * length) + sums * v.mT.abs()
-        length = _lengths(state)
+        error, length = error + _LEAST_DECAY * length, _lengths(state)
         steps.append((state @ q.mT, error + (sums + stored) * length, state, error))
         error = error + stored * length
     out, out_error, states, errors = zip(*steps, strict=True)
@@ -106,13 +107,13 @@ def chunk_by_chunk(state: Tensor, tokens: Tokens, dtype: torch.dtype) -> Answer:
         coupling = inverse.abs() @ (beta * decay * (k_size @ k_size.mT)).tril(-1)
         underflow = _UNDERFLOW * (terms.amax(-2, keepdim=True) + least)
         delta_error = step * (5 * terms + coupling @ (3 * delta_size + terms)) + underflow
-        out_error = (
-            scores.abs() @ delta_error + underflow + _UNDERFLOW * state_size.amax(-1)[..., None, :]
-        )
+        out_error = scores.abs() @ delta_error + underflow
+        out_error += _UNDERFLOW * state_size.amax(-1)[..., None, :]
         out_error += 2 * step * since * (q_size @ state_size.mT)
         out_error += 4 * step * (decay * (q_size @ k_size.mT)) @ delta_size
         added = (delta_error + 3 * step * delta_size).mT @ (until * k_size)
-        added += drift * whole.exp() * state_size + underflow.mT * k_size.amax(-2, keepdim=True)
+        added += (drift * whole.exp() + _LEAST_DECAY) * state_size
+        added += underflow.mT * k_size.amax(-2, keepdim=True)
 
         # The error that it was given passes through its exact linear maps.
         if first:

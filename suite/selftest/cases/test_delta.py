@@ -81,6 +81,7 @@ def rounding_chunk(dtype, inverts_first, s, q, k, v, g, beta):
     def rounded(x):
         return x.to(dtype).float()
 
+    g = (g.exp() + 1e-10).log()  # as FlashInfer does
     q, k, total, beta = rounded(q), rounded(k), g.cumsum(1)[:, :, None], beta[:, :, None]
     decay, since, operand = (total - total.mT).exp().tril(), total.exp(), rounded(s).mT
     inverse = rounded(inverse_in_fp16((decay * (rounded(beta * k) @ k.mT)).tril(-1)))
