@@ -1,17 +1,24 @@
 """What the adapters of the delta rule do around the libraries' kernels."""
 
-from types import SimpleNamespace
+import ast
+import os
+from dataclasses import replace
+from pathlib import Path
 
 import pytest
 import torch
 
-from infercts import SlotBatch
+from infercts import Gates, SlotBatch
 from infercts.backends.peers import delta
+from infercts.backends.peers.flashinfer_ops import delta as flashinfer
 from infercts.backends.peers.vllm_ops.delta import _chunks
 from suite.common.batching import int32
+from suite.naming import named
+from suite.selftest.peers.stand_ins import PEERS_VARIABLE
 
 pytestmark = pytest.mark.selftest
 
+FOLDER = os.environ.get(PEERS_VARIABLE)
 # The second request is idle, the third is padding, and the last is new.
 BATCH = SlotBatch(
     int32([0, 70, 70, 71, 73]),
@@ -44,5 +51,31 @@ def test_table_of_chunks_has_one_size_for_all_steps_that_a_graph_replays():
     chunks, firsts = _chunks(BATCH, 73)
     assert chunks.tolist() == [[0, 0], [0, 1], [2, 0], [3, 0], [0, 2]]
     assert firsts.tolist() == [0, 2, 2, 3, 4]
-    other = SimpleNamespace(query_start_loc=int32([0, 1, 1, 1, 1]), max_query_len=70)
+    other = replace(BATCH, query_start_loc=int32([0, 1, 1, 1, 1]))
     assert _chunks(other, 73)[0].shape == chunks.shape
+
+
+@pytest.mark.skipif(not FOLDER, reason=f"{PEERS_VARIABLE} is not set")
+@named("step", {"decode": None, "prefill": BATCH.has_state})
+def test_flashinfers_calls_fit_the_signatures(monkeypatch, step):
+    def entry(dotted):
+        *module, name = dotted.split(".")
+        tree = ast.parse(Path(FOLDER, *module).with_suffix(".py").read_text())
+        (node,) = (it for it in tree.body if getattr(it, "name", None) == name)
+
+        def call(*arguments, **keywords):
+            names = [argument.arg for argument in node.args.args]
+            given.update(zip(names, arguments, strict=False), **keywords)
+            assert given.keys() <= {*names}
+            return given["v"], given["initial_state"]
+
+        return call
+
+    given, batch = {}, replace(BATCH, has_state=step)
+    monkeypatch.setattr(flashinfer, "entry", entry)
+    q, v, state = torch.ones(73, 1, 8), torch.ones(73, 2, 4), torch.zeros(4, 2, 4, 8)
+    a, b, gates = v[..., 0] * -99, v[..., 0] * 0, Gates(torch.zeros(2), torch.ones(2), 0.5)
+    assert torch.equal(flashinfer.delta_rule(q, q, v, a, b, state, v, batch, gates), v)
+    want = {"a": -99, "b": 0, "A_log": 0, "dt_bias": 1} if step is None else {"g": 1, "beta": 0.5}
+    assert {name: given[name].unique().item() for name in want} == want
+    assert given["scale"] == 0.5

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from infercts.backends.peers.flashinfer_ops import attention, latent, tokenwise
+from infercts.backends.peers.flashinfer_ops import attention, delta, latent, tokenwise
 from infercts.backends.peers.library import Adapter, Library, Peer, require_gpu
 
 
@@ -16,4 +16,5 @@ class Paged(Peer):
         yield attention.ADAPTER
         if target.arch.startswith("sm_12"):
             yield latent.ADAPTER
+        yield delta.RULE
         yield from tokenwise.ADAPTERS
