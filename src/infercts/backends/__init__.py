@@ -5,7 +5,6 @@ import importlib.util
 import sys
 from collections.abc import Iterable
 from dataclasses import dataclass
-from difflib import get_close_matches
 from importlib.metadata import entry_points
 from pathlib import Path
 from types import ModuleType
@@ -13,9 +12,10 @@ from typing import Any
 
 import msgspec
 
+from infercts.backends.names import check_spelling
 from infercts.backends.scopes import read_scopes
 from infercts.errors import InputError, unknown
-from infercts.protocol import HOOKS, OPERATIONS, Condition, Scope
+from infercts.protocol import Condition, Scope
 
 DEFAULT_BACKEND = "builtin"
 _BUILT_IN = {
@@ -37,7 +37,6 @@ _BUILT_IN = {
     "aiter-fp8-indexer": "infercts.backends.peers.aiter_ops:Fp8Indexer",
     "flashinfer": "infercts.backends.peers.flashinfer_ops:Paged",
 }
-_NEARLY = 0.75  # difflib's ratio; that of paged_attn to paged_attention is 0.78
 _NO_TRITON = (
     "it needs Triton, which is not installed. With CUDA or no GPU, `pip install 'triton>=3.6'`; "
     "with ROCm, use the Triton that comes with ROCm's torch"
@@ -91,7 +90,7 @@ def load_backend(name: str) -> Backend:
         cause = _NO_TRITON if missing == "triton" else f"{type(problem).__name__}: {problem}"
         cause = str(problem) if isinstance(problem, InputError) else cause
         raise InputError(f"backend {name!r} does not load: {cause}") from problem
-    _check_spelling(name, found)
+    check_spelling(name, found)
     return Backend(
         name,
         found,
@@ -102,30 +101,6 @@ def load_backend(name: str) -> Backend:
         _declared(name, found, "why_left_out", dict[str, str] | None) or {},
         known.get(name, name),
     )
-
-
-def _check_spelling(name: str, implementation: Any) -> None:
-    """A function that is nearly an operation would otherwise be out of scope, in silence."""
-    known = {_letters(word): word for word in (*OPERATIONS, *HOOKS)}
-    for attribute in getattr(implementation, "__all__", None) or dir(implementation):
-        nearest = get_close_matches(_letters(attribute), known, n=1, cutoff=_NEARLY)
-        if attribute.startswith("_") or not nearest:
-            continue
-        meant, value = known[nearest[0]], getattr(implementation, attribute, None)
-        if attribute == meant and value is not None and not callable(value):
-            raise InputError(
-                f"backend {name!r}: `{meant}` is a {type(value).__name__}, not a function"
-            )
-        is_function = callable(value) and not isinstance(value, type)
-        if is_function and not hasattr(implementation, meant):
-            raise InputError(
-                f"backend {name!r}: `{attribute}` looks like `{meant}`, which it lacks. Rename it; "
-                f"or, if it is something else, begin its name with _ or add `{meant} = None`"
-            )
-
-
-def _letters(name: str) -> str:
-    return name.lower().replace("_", "")
 
 
 def _declared(name: str, implementation: Any, attribute: str, kind: Any) -> Any:

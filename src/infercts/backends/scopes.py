@@ -5,6 +5,7 @@ from typing import Any
 
 import msgspec
 
+from infercts.backends.names import operations_of
 from infercts.errors import InputError, unknown
 from infercts.protocol import OPERATIONS, Condition, Limit, Scope
 
@@ -12,7 +13,7 @@ _EMPTY_BY_DEFAULT = "without", "opt_in", "roundings"
 
 
 def read_scopes(name: str, implementation: Any) -> dict[str, Scope]:
-    present = [op for op in OPERATIONS if callable(getattr(implementation, op, None))]
+    present = operations_of(implementation)
     if not present:
         raise InputError(f"backend {name!r} has none of the operations {', '.join(OPERATIONS)}")
     declared = getattr(implementation, "supports", {})

@@ -32,11 +32,9 @@ OPERATIONS: dict[str, Contract] = {
     name: contract for family in FAMILIES.values() for name, contract in family.operations.items()
 }
 SUBJECT_OF = {name: subject for subject, family in FAMILIES.items() for name in family.operations}
-HOOKS = tuple(hook for family in FAMILIES.values() for hook in family.hooks)
 
 __all__ = [
     "FAMILIES",
-    "HOOKS",
     "OPERATIONS",
     "SUBJECT_OF",
     "Activation",

@@ -22,3 +22,4 @@ class Family:
     description: str
     operations: Mapping[str, Contract]
     hooks: tuple[str, ...] = ()  # optional functions that a backend may define beside them
+    has_common_names: bool = False  # so a helper may resemble one, as `dequantize` does

@@ -12,6 +12,7 @@ if TYPE_CHECKING:
 
 FAMILY = Family(
     description="gated delta rule",
+    has_common_names=True,
     operations={
         "delta_rule": Contract(
             features=("decode", "verify", "prefill", "16-bit-state"),

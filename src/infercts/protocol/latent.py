@@ -40,6 +40,7 @@ _ROUNDINGS = ("fp8-queries", "fp8-weights", "16-bit-partials")
 
 FAMILY = Family(
     description="latent and sparse attention",
+    has_common_names=True,
     operations={
         "latent_attention": Contract(
             features=("multi-query", "prefill", "fp8-cache", "lse"),

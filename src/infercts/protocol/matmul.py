@@ -44,6 +44,7 @@ UNQUANTIZED = "16-bit"  # the name in a scope's `formats` of weights that are a 
 
 FAMILY = Family(
     description="quantisation and scaled matmul",
+    has_common_names=True,
     operations={
         "quantize": Contract(
             features=("given-scale", "dynamic-tensor-scale", "power-of-two-scales"),

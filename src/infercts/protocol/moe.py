@@ -16,6 +16,7 @@ SCORES = ("softmax", "sigmoid", "sqrt-softplus")
 
 FAMILY = Family(
     description="mixture of experts",
+    has_common_names=True,
     operations={
         "route": Contract(
             features=(*SCORES, "bias", "groups", "padding-rows"),

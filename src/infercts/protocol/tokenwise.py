@@ -13,6 +13,7 @@ if TYPE_CHECKING:
 
 FAMILY = Family(
     description="per-token steps",
+    has_common_names=True,
     operations={
         "kv_store": Contract(
             features=("fp8-cache", "diffkv", "separate-caches"), sizes=("tokens", "heads")

@@ -32,6 +32,18 @@ def test_entry_point_comes_after_built_in_names(monkeypatch):
     assert "sconv" in load_backend("builtin").scopes
 
 
+def test_helpers_with_common_names_are_no_operations(load_source):
+    helpers = "quantize = lambda x: x\nrope = lambda x, table: x\nexperts = 8\n"
+    lookalikes = "dequantize = rms_norm = k_store = flash_attention = lambda a, b: a\n"
+    assert list(load_source(f"{helpers}{lookalikes}topk = print").scopes) == ["topk"]
+
+
+def test_operation_with_a_common_name_is_known_by_its_arguments_or_its_family(load_source):
+    source = "rope = lambda q, k, positions, table, rotation: 0\n"
+    source += "quantize = lambda x: 0\nscaled_matmul = print"
+    assert set(load_source(source).scopes) == {"rope", "quantize", "scaled_matmul"}
+
+
 def test_scope_may_be_a_plain_dict(load_source):
     supports = "{'sconv': {'dtypes': ['bfloat16'], 'page_sizes': range(4, 6), 'without': {'silu'}}}"
     loaded = load_source(f"sconv = print\nsupports = {supports}")
@@ -62,6 +74,8 @@ def test_scope_may_be_a_plain_dict(load_source):
         ("sconv = top_k = print", "`top_k` looks like `topk`"),
         ("sconv = pagedAttention = print", "looks like `paged_attention`"),
         ("paged_attention = plan_attn = print", "looks like `plan_attention`"),
+        ("scaled_matmul = quantise = print", "`quantise` looks like `quantize`"),
+        ("delta_rules = print", "`delta_rules` looks like `delta_rule`"),
         ("import os as topk; sconv = print", "`topk` is a module, not a function"),
         ("sconv = print; switches = 'FAST'", "bad `switches`"),
     ],
