@@ -14,6 +14,7 @@ from infercts.models import needs
 class Architecture(Struct, frozen=True, kw_only=True):
     implied: dict[str, Any] = {}  # values of fields that a file may leave out
     untested: tuple[str, ...] = ()
+    accounts_for: tuple[str, ...] = ()  # fields that change no shape, or only what is untested
     # Of every so many layers the last has no window. 0: all have one. None: it is not known.
     window_period: int | None = None
     rope: bool = True
@@ -68,6 +69,7 @@ _DEEPSEEK3 = _DEEPSEEK2.but(_BIASED_SIGMOID)
 _DEEPSEEK4 = _DEEPSEEK3.but(
     {"scoring_func": "sqrtsoftplus", "swiglu_limit": 10.0, "qk_rope_head_dim": 64},
     untested=(needs.HYPER_CONNECTIONS,),
+    accounts_for=("hc_mult", "hc_eps", "hc_sinkhorn_iters"),
     sinks=True,
     compressed=True,
     attention="attn",
@@ -101,6 +103,7 @@ _KNOWN = {
         {"no_rope_layer_interval": 4, "attention_chunk_size": 8192, "use_qk_norm": True}
         | {"attn_temperature_tuning": True, "scoring_func": "sigmoid", "n_shared_experts": 1},
         untested=("routing weights that scale the experts' inputs; scaled outputs are tested",),
+        accounts_for=("floor_scale", "attn_scale", "intermediate_size_mlp"),
         mlp="feed_forward",
         experts="feed_forward.experts",
         shared="feed_forward.shared_expert",
@@ -121,6 +124,7 @@ _KNOWN = {
         {"use_qk_norm": True, "use_gemma_norm": False, "attention_multiplier": 1.0}
         | {"norm_topk_prob": True},
         window_period=6,
+        accounts_for=("attention_k_eq_v", "vocab_size_per_layer_input"),
         value_norm=True,
         fp32_logits=True,
         mlp_beside_experts=True,

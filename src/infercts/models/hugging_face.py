@@ -7,48 +7,18 @@ from dataclasses import replace
 from typing import Any
 
 from infercts.models import attention, feed_forward, latent, layout, needs
-from infercts.models.architectures import ENCODERS, Architecture, architecture_of
+from infercts.models.architectures import architecture_of
 from infercts.models.block import Block
 from infercts.models.fields import Fields, Length, shown
 from infercts.models.quantization import Quantization
 from infercts.models.shapes import Layer, Linear, Part, Shapes
+from infercts.models.whole_model import untested_in
 
 _NESTS = "thinker_config", "text_config", "llm_config", "language_config"
+_MOST_WEIGHTS = 2**32  # in one matrix on one card; twice those of Llama 405B's head
 _VOCABULARY_TILE = 64  # engines pad the head's rows to a multiple of this
-# These concern training, generation, loading or the tokenizer, or only fill the rotary table.
-_INERT = re.compile(
-    r"token_(id|index)s?$|dropout|pdrop|initializer|init_std|aux_loss|z_loss|jitter|^output_(attent"
-    r"|hidden_st|scores|router)|^return_|_penalty$|suppress_tokens|repeat_ngram|^(num_beam|tie_)"
-    r"|^(_name_or_path|_attn_impl.*|_commit_hash|auto_map|transformers_version|use_cache|cache_impl"
-    r".*|pretraining_tp|ep_size|seq_aux|"
-    r"remove_invalid_values|language_model_only|id2label|label2id|ignore_index|is_decoder|do_sample|top_[kp]"
-    r"|temperature|typical_p|(min|max)_length|early_stopping|num_return_sequences|torchscript|"
-    r"tf_legacy_loss|use_bfloat16|chunk_size_feed_forward|num_logits_to_keep|gradient_checkpointing"
-    r"|rescale_prenorm_residual|unsloth_.*|tokenizer_class|moe_shared_expert_overlap|initial_context"
-    r"_length|original_max_position_embeddings|rope_local_base_freq|vocab_size_per_layer_input)$"
-)
-_MEDIA = re.compile(
-    r"vision|visual|image|video|audio|^mm_|project(or|ion)|seconds|talker|2wav|spatial_merge"
-)
 _RECURRENT = re.compile(r"mamba|ssm_|^linear_(attn|conv|key)|^conv_L_cache$|^state_size$")
 _RECURRENT_DETAILS = re.compile(r"^(time_step_.*|conv_kernel|chunk_size|expand|use_conv_bias)$")
-# Fields that are harmless where false or 0, and what they need otherwise, or the fields that say.
-_SWITCHES = {
-    needs.BIAS: ("alibi", "rel_extent"),
-    needs.LOGIT_SOFTCAP: ("final_logit_softcapping",),
-    "its cross-attention": ("add_cross_attention", "cross_attention_layers"),
-    "its residual stream in fp32": ("residual_in_fp32",),
-    "its per-layer embeddings": ("hidden_size_per_layer_input",),
-    "its layers that read another layer's cache": ("num_kv_shared_layers",),
-    "its feed-forward layers of double width": ("use_double_wide_mlp",),
-}
-_MULTIPLIERS = "embedding_multiplier", "residual_multiplier", "logits_scaling", "logit_scale"
-# Each of these matters only beside another field, or is covered by what that one needs.
-_DEPENDENT = re.compile(
-    r"^(intermediate_size(_mlp)?|attention_k_eq_v|floor_scale|attn_scale|hc_(mult|eps|sinkhorn_iters)"
-    r"|use_mtp|num_mtp_modules|mtp_(use_dedicated_embeddings|hybrid_override_pattern|layers_block"
-    r"_type))$"
-)
 _DRAFT_LAYERS = (
     "num_nextn_predict_layers",
     "mtp_num_hidden_layers",
@@ -74,7 +44,7 @@ def shapes_of_config(
     if fields.text("model_type").startswith("inkling"):
         architecture = architecture.but({"sconv_kernel_size": fields.size("conv_kernel_size") or 4})
     fields = fields.implying(architecture.implied)
-    untested = list(_beyond_the_layers(fields, architecture))
+    untested = list(untested_in(fields, architecture))
     quantization = Quantization(fields, beside)
     if cache == "auto" and quantization.cache not in ("", "fp8"):
         untested.append(f"its cache in {shown(quantization.cache)}; a 16-bit one is tested")
@@ -91,11 +61,13 @@ def shapes_of_config(
     dtype = "float16" if fields.text("dtype", "torch_dtype") == "float16" else "bfloat16"
     layers = Counter(_layers(model))
     layers.update(dict.fromkeys(_draft_layers(model), 0))
-    fields.skip_matching(_DEPENDENT)
     if "linear_num_value_heads" not in fields and fields.skip_matching(_RECURRENT):
         fields.skip_matching(_RECURRENT_DETAILS)
         if not any(need.startswith(needs.RECURRENT) for need in untested):
             untested.append(f"{needs.RECURRENT} and projections")
+    for part in (part for _, parts in layers for part in parts if isinstance(part, Linear)):
+        if not 0 < part.n * part.k * part.batch <= _MOST_WEIGHTS:
+            raise ValueError(f"its {part.name} matrix of {part.n} by {part.k} cannot be right")
     untested += [needs.unknown_field(*field) for field in fields.unread()]
     return Shapes(
         dtype=dtype if cache in ("auto", "fp8") else cache,
@@ -107,25 +79,6 @@ def shapes_of_config(
         vocabulary=fields.size("vocab_size"),
         untested=tuple(untested),
     )
-
-
-def _beyond_the_layers(fields: Fields, architecture: Architecture) -> Iterator[str]:
-    both_ways = fields.get(bool | str, "use_bidirectional_attention")
-    is_causal = fields.get(bool, "is_causal", "causal") is not False
-    is_encoder = fields.flag("is_encoder_decoder") or fields.text("model_type") in ENCODERS
-    if is_encoder or not is_causal or both_ways in (True, "all"):
-        raise ValueError(needs.NOT_CAUSAL)
-    fields.skip_matching(_INERT)
-    yield from architecture.untested
-    if set(fields.sizes("attn_type_list")) - {1}:  # where MiniMax marks its lightning attention
-        yield f"{needs.RECURRENT} and projections"
-    if both_ways:
-        yield needs.BIDIRECTIONAL
-    if fields.skip_matching(_MEDIA):
-        yield needs.ENCODERS
-    yield from (need for need, names in _SWITCHES.items() if fields.get(Any, *names))
-    if {fields.factor(name) for name in _MULTIPLIERS} - {0, 1}:
-        yield needs.MULTIPLIERS
 
 
 def _layers(model: Block) -> Iterator[tuple[str, tuple[Part, ...]]]:

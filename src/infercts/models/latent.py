@@ -11,6 +11,7 @@ from infercts.models.shapes import Attention, Indexer, Latent, Linear, Part, Rop
 
 _RANK, _ROTARY = 512, 64  # of the keys that the contracts take
 _INDEXER_RATIOS, _INDEXER_HEAD_SIZES = (1, 2), (64, 128)
+_MOST_INDEXER_HEADS, _MOST_CHOSEN = 64, 2048
 _UNINDEXED_RATIO = 128  # a layer that compresses this much reads all of its entries
 
 
@@ -75,23 +76,25 @@ def latent(block: Block) -> Iterator[Part]:
     yield from block.linear("out", heads * v_size, {"self_attn.o_proj": block.hidden}, bias)
 
 
-def _indexer_sizes(block: Block) -> tuple[int, int, int]:
+def _indexer_sizes(block: Block) -> tuple[int, int, int, bool]:
+    """Its heads, their size, its k, and whether the indexer's contract covers those."""
     names = "index_n_heads", "index_head_dim", "index_topk"
     heads, size, k = map(block.fields.required, names)
     # Some layers may reuse an earlier layer's choice, and so run fewer kernels.
     block.fields.skip("indexer_types", "index_topk_freq", "index_topk_pattern")
     block.fields.skip("index_skip_topk_offset", "index_share_for_mtp_iteration")
-    if size not in _INDEXER_HEAD_SIZES:
-        block.untested.append(f"its indexer, whose heads have {size} elements")
-    return heads, size, k
+    fits = size in _INDEXER_HEAD_SIZES and heads <= _MOST_INDEXER_HEADS and k <= _MOST_CHOSEN
+    if not fits:
+        block.untested.append(f"its indexer, which chooses {k} entries by {heads} heads of {size}")
+    return heads, size, k, fits
 
 
 def _fp8_indexer(block: Block, q_rank: int) -> Iterator[Part]:
-    heads, size, k = _indexer_sizes(block)
+    heads, size, k, fits = _indexer_sizes(block)
     yield from block.linear("index-q", q_rank, {"self_attn.indexer.wq_b": heads * size})
     yield Linear(name="index-k", n=size + heads, k=block.hidden)  # with the heads' weights
     in_pairs = block.fields.flag("indexer_rope_interleave")
-    if size in _INDEXER_HEAD_SIZES:
+    if fits:
         yield Indexer(
             heads=heads,
             head_size=size,
@@ -149,7 +152,7 @@ def compressed(block: Block, ratio: int) -> Iterator[Part]:
 
 def _mxfp4_indexer(block: Block, q_rank: int, ratio: int) -> Iterator[Part]:
     fields = block.fields
-    heads, size, k = _indexer_sizes(block)
+    heads, size, k, fits = _indexer_sizes(block)
     fields.skip("kv_source_layer_ids", "index_source_layer_ids", "candidate_source_layer_id")
     yield from block.linear("index-q", q_rank, {"attn.indexer.wq_b": heads * size})
     yield Linear(name="index-weights", n=heads, k=block.hidden)
@@ -157,7 +160,7 @@ def _mxfp4_indexer(block: Block, q_rank: int, ratio: int) -> Iterator[Part]:
     if ratio not in _INDEXER_RATIOS:
         block.untested.append(f"its indexer with entries of {ratio} tokens; single ones are tested")
     pool = fields.size("candidate_topk_blocks")
-    if size in _INDEXER_HEAD_SIZES:
+    if fits:
         yield Indexer(
             heads=heads,
             head_size=size,

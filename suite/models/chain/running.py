@@ -11,6 +11,7 @@ _CONDITIONS = frozenset(
         Condition.GUARDS,
         Condition.CONST_INPUTS,
         Condition.DIRTY_SCRATCH,
+        Condition.REUSE,
         Condition.GRAPH,
     }
 )

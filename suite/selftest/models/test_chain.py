@@ -76,6 +76,13 @@ def test_right_kernels_pass(rig_with, model, fields, monkeypatch):
     assert rig.bound_used > 0.1
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["gpt-oss", "deepseek-v32", "qwen"])
+def test_builtin_kernels_pass(rig_with, model, name, monkeypatch):
+    monkeypatch.setattr(pytest, "skip", pytest.fail)
+    check_chain(rig_with("builtin", graph=True), model(SMALL[name]))
+
+
 def test_every_call_is_judged_and_names_its_sizes(rig_with, model):
     chains = (chain_of(rig_with("torch"), model(fields)) for fields in SMALL.values())
     calls = [link for chain in chains for link in chain.links if link.operation]
