@@ -106,6 +106,12 @@ def test_one_key_in_a_poisoned_page(rig, splits):
     check(rig, ATTENTION, BASE.but(requests=((1, 1),), splits=splits))
 
 
+def test_many_rows_over_a_large_poisoned_page(rig):
+    """Where a page holds whole tiles, a kernel may load them whole."""
+    case = BASE.but(requests=((100, 170),), heads=(4, 1), page_size=256, splits=1)
+    check(rig, ATTENTION, case)
+
+
 @pytest.mark.parametrize("tokens", [8, 16])
 def test_more_splits_than_tiles(rig, tokens):
     """Partial results that were never written: https://github.com/ROCm/aiter/pull/3069"""

@@ -1,9 +1,9 @@
 # Crossings that catch the named faults which need a combination.
 smoke:
 - test_crossings.py::test_crossing[indexer_logits-004]
-- test_crossings.py::test_crossing[paged_attention-021]
-- test_crossings.py::test_crossing[paged_attention-039]
-- test_crossings.py::test_crossing[paged_attention-263]
+- test_crossings.py::test_crossing[paged_attention-036]
+- test_crossings.py::test_crossing[paged_attention-148]
+- test_crossings.py::test_crossing[paged_attention-259]
 - test_crossings.py::test_crossing[sconv-044]
 - test_crossings.py::test_crossing[sconv-107]
 - test_crossings.py::test_crossing[topk-016]
