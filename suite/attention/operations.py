@@ -40,7 +40,11 @@ ATTENTION = Operation(
         # https://github.com/vllm-project/vllm/pull/54013
         "decode, 576/512, fp8 cache": _LATENT.but(fp8=True),
         "verify": _DECODE.but(requests=((8, 600),) * 2, heads=(8, 1)),
+        "verify, fp8 queries": _DECODE.but(
+            requests=((4, 600),) * 2, heads=(8, 1), fp8_queries=True
+        ),
         "prefill": _PREFILL,
+        "mixed": _PREFILL.but(requests=((1, 600), (40, 600))),
         "prefill, fp16, fp8 cache": _PREFILL.under(*SMALL_POOL).but(dtype="float16", fp8=True),
         "prefill, 192/128": _PREFILL.but(head_size=(192, 128)),
         "prefill, 256": _PREFILL.but(head_size=256),

@@ -151,8 +151,8 @@ def attend(
                 segment = sharing.segment_of(program, before <= 0)
             first_key = tl.maximum(first_key, first_tile * KEYS)
             end_key = tl.minimum(end_key, (first_tile + tiles) * KEYS)
-            if first_key >= end_key:
-                first_key, end_key = 0, 0
+            has_keys = first_key < end_key
+            first_key, end_key = tl.where(has_keys, first_key, 0), tl.where(has_keys, end_key, 0)
 
             total, maximum, exp_sum, offs_row, offs_dim = SWEEP(
                 queries, keys, values, block, (pages, stride_table_page, first_key, end_key),

@@ -80,7 +80,7 @@ def paged_attention(
         K_MAIN=tiles.k_main, K_TAIL=tiles.k_tail, V_WIDTH=tiles.v_width, BUFFERS=tiles.buffers,
         PAIRS=tiles.pairs, REQUESTS=line, BLOCKS=lined_rows is not None,
         INDICES=sweeping.indices, SWEEP=sweeping.sweep,
-        num_warps=tiles.warps, num_stages=tiles.stages, **hopper.launch_options(),
+        num_warps=tiles.warps, num_stages=tiles.stages, **hopper.launch_options(tiles.registers),
     )  # fmt: skip
     if plan.scratch is None:
         return

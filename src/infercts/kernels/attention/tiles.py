@@ -42,6 +42,7 @@ class Tiles:
     overlaps: bool = False  # whether they are for Hopper's own loop
     buffers: int | None = None  # tiles that this loop keeps in shared memory
     pairs: bool = False  # whether fp8 values are read two at a time
+    registers: int | None = None  # the most for a thread, on Hopper
 
 
 def block_tokens(longest_query: int, group: int) -> int:
@@ -68,10 +69,18 @@ def _is_aligned(cache: Tensor) -> bool:
 
 @cache
 def _for_hopper(tiles: Tiles, request_rows: int, is_fp8: bool, shared_bytes: int) -> Tiles:
-    if is_fp8:
-        return replace(tiles, pairs=tiles.v_width >= 2 * MIN_DOT)
     k_width, v_width = ceil_div(tiles.k_main + tiles.k_tail, SLAB) * SLAB, tiles.v_width
-    if request_rows <= _WARPGROUP_ROWS // 2 or v_width < SLAB or max(k_width, v_width) > 256:
+    has_few_rows = request_rows <= _WARPGROUP_ROWS // 2
+    if is_fp8:
+        tiles = replace(tiles, pairs=v_width >= 2 * MIN_DOT)
+        if not has_few_rows or max(k_width, v_width) > 128:
+            return tiles
+        # Widening is bound by instructions, which a third program gives more turns to issue.
+        keys, stages = (128, _NVIDIA_STAGES[1]) if tiles.rows == MIN_DOT else (64, tiles.stages)
+        return replace(tiles, keys=keys, stages=stages, programs_per_unit=3, registers=168)
+    if has_few_rows and v_width == 128:  # the merge starts early only if registers are left for it
+        return replace(tiles, registers=216)
+    if has_few_rows or v_width < SLAB or max(k_width, v_width) > 256:
         return tiles
     rows = _WARPGROUP_ROWS if request_rows <= _WARPGROUP_ROWS else _MOST_ROWS
     keys = 128 if rows == _MOST_ROWS and v_width <= 128 and k_width < 256 else 64
