@@ -18,3 +18,8 @@ slow:
 - test_drawn.py::test_any_step_matches_the_oracle
 - test_features.py::test_batch[*-64-segments]
 - test_features.py::test_scoring[*-64-segments]
+- test_drawn.py::test_mixed_batch_under_the_backends_own_split
+- test_opt_in.py::test_fp8_queries[*-own-policy]
+- test_opt_in.py::test_fp8_queries_at_length
+- test_opt_in.py::test_chunk[*-3-segments]
+- test_opt_in.py::test_chunk_size[*-census]
