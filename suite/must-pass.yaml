@@ -1,6 +1,6 @@
 # Written by `pytest --pin-must-pass`.
 format: 1
-version: 19
+version: 20
 portable:
 - suite/attention/test_crossings.py::test_feature[bfloat16-bare-decode]
 - suite/attention/test_crossings.py::test_feature[bfloat16-bare-prefill]
@@ -412,6 +412,7 @@ portable:
 - suite/attention/test_serving.py::test_fast_paths_for_plain_input[plain-verify]
 - suite/attention/test_serving.py::test_global_layer_after_a_local_one[decode]
 - suite/attention/test_serving.py::test_global_layer_after_a_local_one[mixed]
+- suite/attention/test_serving.py::test_many_rows_over_a_large_poisoned_page
 - suite/attention/test_serving.py::test_more_splits_than_tiles[16]
 - suite/attention/test_serving.py::test_more_splits_than_tiles[8]
 - suite/attention/test_serving.py::test_more_tokens_than_requests
@@ -3953,6 +3954,7 @@ portable:
 - suite/delta/test_rule.py::test_heads[groups-of-8-decode]
 - suite/delta/test_rule.py::test_heads[groups-of-8-prefill]
 - suite/delta/test_rule.py::test_heads[groups-of-8-verify]
+- suite/delta/test_rule.py::test_huge_gate_costs_the_next_request_no_precision
 - suite/delta/test_rule.py::test_inputs_that_are_views_of_one_row[at-huge-offsets-decode]
 - suite/delta/test_rule.py::test_inputs_that_are_views_of_one_row[at-huge-offsets-prefill]
 - suite/delta/test_rule.py::test_inputs_that_are_views_of_one_row[at-huge-offsets-verify]
