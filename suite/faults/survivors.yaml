@@ -44,3 +44,15 @@
 - name: "constant in quantize: _range(len(sizes) - 1, -<1>, -1): -> 2"
   why: The loop takes one more step, with an index of 0.
   equivalent: true
+- name: "widening in filter_logits: (x == cut).to(tl.float32) -> x == cut"
+  why: Triton sums booleans as 32-bit integers.
+  equivalent: true
+- name: "comparison in filter_logits: k < width -> k <= width"
+  why: A search for as many logits as the row has ends at the least of them, and keeps all.
+  equivalent: true
+- name: "widening in store_packed: body.to(tl.float32) -> body"
+  why: Triton takes a maximum of bf16 in fp32, and the product with the inverse scale is in fp32 too.
+  equivalent: true
+- name: "widening in _write: x.to(tl.float32) -> x (2)"
+  why: With a descale it is fp32 already. Without one, both limits are exact in its own type.
+  equivalent: true

@@ -26,6 +26,7 @@ class TokenCase(ServingCase, frozen=True, kw_only=True):
 
     @property
     def shape(self):
+        """Of the largest tensor, by which `--cases` limits a case."""
         return self.tokens, *self.row
 
     @property
@@ -35,7 +36,7 @@ class TokenCase(ServingCase, frozen=True, kw_only=True):
 
     @property
     def is_large(self):
-        return math.prod(self.shape) > _MOST_INTERPRETED
+        return self.tokens * math.prod(self.row) > _MOST_INTERPRETED
 
     def settled(self, context):
         return self.but(dtype=self.dtype or inside(DTYPES, context.scope.dtypes)[0])
@@ -47,7 +48,7 @@ def first_allowed(context, *features):
 
 
 def cost(case):
-    return math.prod(case.shape) / 1.5e6
+    return case.tokens * math.prod(case.row) / 1.5e6
 
 
 TOKENS = values("tokens", 1, 7, 40, 300, 1100)

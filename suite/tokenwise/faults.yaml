@@ -4,7 +4,7 @@ reached_by:
   kernels/tokenwise/rope: [tokenwise/test_rope.py, *serving]
   kernels/tokenwise/norm: [tokenwise/test_norms.py, *serving]
   kernels/tokenwise/gate: [tokenwise/test_gates.py, *serving]
-  kernels/tokenwise/filter: [tokenwise/test_sampling.py, *serving]
+  kernels/tokenwise/filter: [tokenwise/test_sampling.py, *serving, selftest/kernels/test_builtin_tokenwise.py]
   kernels/tokenwise/: [tokenwise]
 faults:
 - name: store-encodes-fnuz-into-an-e4m3fn-cache

@@ -78,6 +78,7 @@ class AddCase(TokenCase, frozen=True, kw_only=True):
     width: int = 384
     gate: Literal["element-gate", "row-gate", "no-gate"] | None = None
     addend: bool | None = None
+    extreme: bool = True  # whether some rows are tiny, and some huge
 
     @property
     def row(self):
@@ -97,7 +98,7 @@ class AddCase(TokenCase, frozen=True, kw_only=True):
 
 def add_problem(case, seed, context):
     draws, dtype, count = Draws(seed), getattr(torch, case.dtype), case.distinct
-    size = inputs.picked(draws, (1, 1, 2.0**-9, inputs.large(dtype)), count, 1)
+    size = inputs.picked(draws, (1, 1, 2.0**-9, inputs.large(dtype)), count, 1) ** case.extreme
     x, addend = ((size * inputs.factors(draws, 4, count, case.width)).to(dtype) for _ in "xa")
     gate = inputs.gates(draws, count, case.width if case.gate == "element-gate" else 1).to(dtype)
     rows = {"x": x, "gate": None if case.gate == "no-gate" else gate}
@@ -164,5 +165,5 @@ ADD = record(
     compiled={"a gate a row": _SHARED_EXPERT, "a gate an element": AddCase(gate="element-gate")},
     timed={"gated_add-8192x4096": (_SHARED_EXPERT.but(tokens=8192), 4096 * 6, {})},
     shapes_of=_gates_of,
-    unit_tests=[AddCase(gate="element-gate"), AddCase(gate="row-gate")],
+    unit_tests=[AddCase(gate=gate, extreme=False) for gate in ("element-gate", "row-gate")],
 )

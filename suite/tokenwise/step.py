@@ -103,5 +103,5 @@ class TokenStep(Step):
         used = []
         for name, (want, bound) in self.problem.answers.items():
             got, twins = self.results(name)
-            used.append(assert_within(name, got, want[twins], bound[twins]))
+            used.append(assert_within(name, got, want[twins], bound[twins]) or 0.0)
         return max(used)

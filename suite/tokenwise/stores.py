@@ -25,6 +25,11 @@ class _Case(TokenCase, frozen=True, kw_only=True):
     first_page: int = 0
     every_value: bool = False  # whether the inputs take each finite value of their type
 
+    @property
+    def shape(self):
+        """Of the pool, roughly."""
+        return self.tokens + 16 * self.page_size, *self.row
+
     def unavailable_on(self, target):
         return f"{target.arch} has no fp8" if self.fp8 and target.fp8 is None else None
 

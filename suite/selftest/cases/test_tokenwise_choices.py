@@ -1,5 +1,7 @@
 """The per-token steps accept what their contracts allow, and other roundings only if declared."""
 
+from types import SimpleNamespace
+
 import pytest
 import torch
 
@@ -13,7 +15,9 @@ from suite.common.drawing import DTYPES, Draws
 from suite.common.operation import check, context_of
 from suite.families import OPERATIONS
 from suite.naming import named
+from suite.perf.test_speed import as_timed
 from suite.tokenwise.checks import judge_filter, judge_packed_store
+from suite.tokenwise.operations import OPERATIONS as FAMILY
 
 pytestmark = pytest.mark.selftest
 
@@ -88,3 +92,16 @@ def test_filter_that_keeps_the_wrong_logits_fails(kept):
         judge_filter(keeping(legal), logits, k, None)
     with pytest.raises(Mismatch):
         judge_filter(keeping(kept), logits, k, None)
+
+
+@named("operation", {operation.name: operation for operation in FAMILY})
+def test_timed_step_is_checked(rig_with, operation):
+    def idle(*_):
+        """It launches nothing."""
+
+    scenario, case = as_timed(operation, list(operation.workloads.values())[-1])
+    rig, case = rig_with("torch"), case.but(tokens=2)
+    check(rig, scenario, case)
+    rig.backend._implementation = SimpleNamespace(**{operation.name: idle})
+    with pytest.raises(CaseFailure):
+        check(rig, scenario, case)

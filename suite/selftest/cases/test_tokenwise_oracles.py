@@ -89,14 +89,16 @@ def test_layer_norm(normal):
 
 @named(
     "kind",
-    {"qwen": ("qwen3_next", "Qwen3Next", False), "mamba": ("bamba", "Bamba", True)},
+    {"qwen": ("qwen3_next", "Qwen3Next", False), "mamba": ("mamba2", "Mamba2", True)},
 )
 def test_gated_norm(normal, kind):
     name, prefix, gate_first = kind
     x, gate, weight = normal(9, 2, 128), normal(9, 2, 128), normal(128)
 
     def theirs(x, gate, weight):
-        return with_weight(getattr(model(name), f"{prefix}RMSNormGated")(128, 0.5), weight)(x, gate)
+        sizes = (128, 128) if gate_first else (128,)
+        module = getattr(model(name), f"{prefix}RMSNormGated")(*sizes, eps=0.5)
+        return with_weight(module, weight)(x, gate)
 
     answer = oracle.gated_norm(x, gate, weight, 0.5, gate_first=gate_first)
     assert_agrees(answer, theirs, x, gate, weight)

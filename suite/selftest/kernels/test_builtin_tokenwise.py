@@ -118,3 +118,10 @@ def test_filter_ends_on_any_contents_and_spares_other_rows(builtin):  # noqa: F8
     logits[0], logits[1, 2], logits[2, 3], logits[3] = math.nan, math.nan, math.inf, -math.inf
     builtin.top_k_top_p(logits, ints(5) + 3, ones(5, dtype=FP32) * 0.7)
     assert logits[4].tolist() == [-math.inf] * 5 + [33, 34]
+
+
+def test_filter_with_p_of_one_keeps_even_the_least(builtin):  # noqa: F811
+    """Engines turn top-p off in this way. The contract would let a rounding drop this tail."""
+    logits = -40 * torch.arange(5.0, device=ints(1).device)[None]
+    builtin.top_k_top_p(logits, None, ones(1, dtype=FP32))
+    assert logits.isfinite().all()

@@ -77,5 +77,5 @@ def store_packed(
         key = page + entry * 656
         tail_bytes = key + 528
         tl.store((key + 512).to(tl.pointer_type(tl.int32)) + group, exponent << 23, is_real)
-    tl.store(key + column, codes.reshape(TOKENS, 512), is_real & in_body)
     tl.store(tail_bytes.to(tl.pointer_type(tl.bfloat16)) + tail_column, tail, is_real)
+    tl.store(key + column, codes.reshape(TOKENS, 512), is_real & in_body)
