@@ -11,7 +11,7 @@ from infercts.harness.cases.running import Run
 from infercts.harness.cases.stage import Stage
 from infercts.harness.cases.steps import Step, Steps
 from infercts.models import Shapes
-from infercts.protocol import OPERATIONS, Condition, Needs
+from infercts.protocol import OPERATIONS, Condition, Needs, Scope
 from infercts.results.records import Outcome
 from suite.common.axes import Axis, Change, Crossing
 from suite.common.case import Case, Context
@@ -24,6 +24,13 @@ _REDRAWS = 2  # for the replays of a case that is about graphs
 # For compile shapes. AMD's compiler specialises on storage below 2 GiB.
 SMALL_POOL = (Condition.STRIDED_CACHE,)
 LARGE_POOL = (*SMALL_POOL, Condition.HUGE_OFFSETS)
+
+
+def _not_opted_in(operation: str, needs: Needs, scope: Scope) -> str | None:
+    for feature in OPERATIONS[operation].opt_in:
+        if feature in needs.features and feature not in scope.opt_in:
+            return f"the backend's {operation} does not opt in to {feature}"
+    return None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -42,10 +49,8 @@ class Scenario(Generic[Case]):
         return lambda stage: self.steps(stage, problem(stage.draw), context)
 
     def not_applicable(self, case: Case, context: Context) -> str | None:
-        for feature in OPERATIONS[self.name].opt_in:
-            if feature in case.needs.features and feature not in context.scope.opt_in:
-                return f"the backend's {self.name} does not opt in to {feature}"
-        return case.unavailable_on(context.target)
+        declined = _not_opted_in(self.name, case.needs, context.scope)
+        return declined or case.unavailable_on(context.target)
 
     def fits(self, case: Case, context: Context) -> bool:
         case = case.settled(context)
@@ -116,6 +121,8 @@ def check(
         rig.skip(Outcome.NOT_APPLICABLE, reason)
     for other, needs in scenario.also_calls.items():
         rig.require(other, needs(case))
+        if reason := _not_opted_in(other, needs(case), rig.scope(other)):
+            rig.skip(Outcome.NOT_APPLICABLE, reason)
         conditions = rig.applicable(other, conditions)
     rig.require(scenario.name, case.needs)
     rig.inputs = inputs_of(case)

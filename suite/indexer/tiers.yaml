@@ -1,4 +1,5 @@
 smoke:
+- test_fp8.py::test_queries[around-the-least-scale-first-halves]
 - test_k_store.py::test_numerics[eps-decides]
 - test_k_store.py::test_serving[slots-past-24-bits]
 - test_layers.py::test_logits_beyond_any_finite_mark[huge-noise-gather]
@@ -17,6 +18,10 @@ smoke:
 - test_topk.py::test_pattern[all-equal-long]
 - test_topk.py::test_many_long_rows[66-100-edges]
 slow:
+- test_fp8.py::test_logits_pattern[*-preshuffled]
+- test_fp8.py::test_queries[prefill-*]
+- test_fp8.py::test_logits[decodes-then-prefills]
+- test_fp8.py::test_recall
 - test_invariance.py::test_any_two_arrangements_agree
 - test_layers.py::test_decode[*-128]
 - test_layers.py::test_prefill[*-128]

@@ -131,6 +131,8 @@ def test_backend_that_does_not_opt_in_gets_only_mxfp4(rig_with):
     with pytest.raises(pytest.skip.Exception, match="does not opt in to fp8-cache"):
         check(rig, K_STORE, cases.KEYS)
     assert rig.skipped_as is Outcome.NOT_APPLICABLE
+    with pytest.raises(pytest.skip.Exception, match="indexer_k_store does not opt in"):
+        cases.test_recall(rig)
 
 
 def store(entry_bytes=132, fp8="e4m3fn", width=64, **form):

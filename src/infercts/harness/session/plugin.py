@@ -138,6 +138,17 @@ def _fleet(run: Run) -> Fleet:
     return fleet
 
 
+@pytest.hookimpl(wrapper=True)
+def pytest_collection() -> Generator[None, object, object]:
+    """Thousands of cases last as long as the process, so the collector need never walk them."""
+    gc.disable()
+    try:
+        return (yield)
+    finally:
+        gc.freeze()
+        gc.enable()
+
+
 def pytest_runtest_setup(item: pytest.Item) -> None:
     if item.get_closest_marker("silicon") and not this_machine().card:
         pytest.skip("needs a GPU")
