@@ -15,24 +15,27 @@ def _if_indexed(cases):
 
     @wraps(cases)
     def of_model(model):
-        if indexer := model.indexer:
-            fields = {name: getattr(indexer, name) for name in ("heads", "head_size", "cache")}
-            yield from cases(model, indexer, block=indexer.page_size, **fields)
+        indexer = model.indexer
+        for number, cache in enumerate(indexer.caches if indexer else ()):
+            fields = {"heads": indexer.heads, "head_size": indexer.head_size, "cache": cache}
+            for name, case in cases(model, indexer, block=indexer.page_size, **fields):
+                yield f"{name}-{cache}" if number else name, case
 
     return of_model
 
 
 @_if_indexed
-def quantize(model, indexer, **_):
-    if indexer.cache == "mxfp4":
+def quantize(model, indexer, cache, **_):
+    if cache == "mxfp4":
         shape = 9, indexer.heads, indexer.head_size
         yield "indexer-quantize", QuantizeCase(shape=shape, dtype=model.dtype)
 
 
 @_if_indexed
-def topk(model, indexer, **_):
+def topk(model, indexer, cache, **_):
     longest = min(model.max_len, indexer.most_tokens) // min(indexer.ratios)
-    yield "indexer-topk", TopkCase(lengths=(longest, min(longest, 700)), k=indexer.k)
+    if cache == indexer.caches[0]:
+        yield "indexer-topk", TopkCase(lengths=(longest, min(longest, 700)), k=indexer.k)
 
 
 @_if_indexed

@@ -68,7 +68,8 @@ def _facts(part: Part) -> list[object]:
         case shapes.Indexer():
             return [
                 "indexer_*, topk",
-                f"{part.heads} heads of {part.head_size}, top {part.k}, {part.cache} cache",
+                f"{part.heads} heads of {part.head_size}, top {part.k}",
+                f"{' or '.join(part.caches)} cache",
                 part.candidates and "{} candidate blocks of {}".format(*part.candidates),
             ]
         case shapes.Delta():

@@ -60,7 +60,7 @@ def latent(block: Block) -> Iterator[Part]:
     if rotary:  # engines hand the kernel the rotary columns alone
         yield Rope(heads=(heads, 1), head_size=rotary, columns=rotary, interleaved=interleaved)
     if k := fields.size("index_topk"):
-        yield from _fp8_indexer(block, q_rank or block.hidden)
+        yield from _indexer(block, q_rank or block.hidden)
     yield Linear(name="absorb-keys", n=rank, k=size - rotary, batch=heads)
     if rank == _RANK and rotary in (0, _ROTARY):
         # SM12.0 keeps a sparse layer's cache in `v32` whatever the engine is told.
@@ -89,7 +89,7 @@ def _indexer_sizes(block: Block) -> tuple[int, int, int, bool]:
     return heads, size, k, fits
 
 
-def _fp8_indexer(block: Block, q_rank: int) -> Iterator[Part]:
+def _indexer(block: Block, q_rank: int) -> Iterator[Part]:
     heads, size, k, fits = _indexer_sizes(block)
     yield from block.linear("index-q", q_rank, {"self_attn.indexer.wq_b": heads * size})
     yield Linear(name="index-k", n=size + heads, k=block.hidden)  # with the heads' weights
@@ -100,7 +100,7 @@ def _fp8_indexer(block: Block, q_rank: int) -> Iterator[Part]:
             head_size=size,
             k=k,
             ratios=(1,),
-            cache="fp8",
+            caches=("fp8",),
             rotary="first-pairs" if in_pairs else "first-halves",
         )
 
@@ -127,7 +127,7 @@ def compressed(block: Block, ratio: int) -> Iterator[Part]:
         k = -(-block.max_len // ratio)
     if 0 < ratio < _UNINDEXED_RATIO:
         k = fields.required("index_topk")
-        yield from _mxfp4_indexer(block, q_rank, ratio)
+        yield from _compressed_indexer(block, q_rank, ratio)
     if size == _RANK:
         yield Latent(
             name=f"ratio{ratio}" if ratio else "window",
@@ -150,13 +150,12 @@ def compressed(block: Block, ratio: int) -> Iterator[Part]:
     yield from block.linear("out", width, {"attn.wo_b": block.hidden})
 
 
-def _mxfp4_indexer(block: Block, q_rank: int, ratio: int) -> Iterator[Part]:
+def _compressed_indexer(block: Block, q_rank: int, ratio: int) -> Iterator[Part]:
     fields = block.fields
     heads, size, k, fits = _indexer_sizes(block)
     fields.skip("kv_source_layer_ids", "index_source_layer_ids", "candidate_source_layer_id")
     yield from block.linear("index-q", q_rank, {"attn.indexer.wq_b": heads * size})
     yield Linear(name="index-weights", n=heads, k=block.hidden)
-    block.untested.append("its indexer with an fp8 cache; MXFP4 is tested")
     if ratio not in _INDEXER_RATIOS:
         block.untested.append(f"its indexer with entries of {ratio} tokens; single ones are tested")
     pool = fields.size("candidate_topk_blocks")
@@ -166,6 +165,7 @@ def _mxfp4_indexer(block: Block, q_rank: int, ratio: int) -> Iterator[Part]:
             head_size=size,
             k=k,
             ratios=(ratio if ratio in _INDEXER_RATIOS else 1,),
+            caches=("mxfp4", "fp8"),
             candidates=(pool, fields.required("candidate_block_size")) if pool else None,
         )
 

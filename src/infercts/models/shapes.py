@@ -44,7 +44,7 @@ class Indexer(_Tagged, frozen=True, kw_only=True):
     k: int
     ratios: tuple[int, ...]
     candidates: tuple[int, int] | None = None  # blocks in the pool, entries in a block
-    cache: Literal["mxfp4", "fp8"] = "mxfp4"
+    caches: tuple[Literal["mxfp4", "fp8"], ...] = ("mxfp4",)  # that engines keep its keys in
     # DeepSeek V3.2 has "first-halves" and GLM-5 "first-pairs". Both come with fp8 and LayerNorm.
     rotary: Literal["last-pairs", "first-pairs", "first-halves"] = "last-pairs"
     page_size: int | None = None  # the model's, unless the indexer's contract leaves that out

@@ -129,7 +129,7 @@ def test_deepseek_on_one_of_four_cards(model):
     scale, formats = YARN_SCALE, ("plain", "v32")
     assert read.latent == (Latent(name="sparse", heads=8, scale=scale, formats=formats, k=512),)
     indexer = {"heads": 32, "head_size": 128, "k": 512, "ratios": (1,)}
-    assert read.indexer == Indexer(**indexer, cache="fp8", rotary="first-halves")
+    assert read.indexer == Indexer(**indexer, caches=("fp8",), rotary="first-halves")
     routing = {"score": "sigmoid", "bias": True, "scale": 2.5, "groups": 4, "kept_groups": 2}
     assert read.routers == (Router(experts=16, chosen=2, fp32_logits=True, **routing),)
     assert (read.experts[0].local, read.experts[0].width) == (16, 512)
@@ -163,7 +163,9 @@ def test_layers_of_deepseek_v4(model):
     read = model(DEEPSEEK_V41 | {"compress_ratios": [0, 2, 128, 2]}, max_len="64k")
     found = [(it.window, it.ratio, it.k) for it in read.latent]
     assert found == [(128, 1, None), (128, 2, 512), (128, 128, 512)]
-    assert read.indexer == Indexer(heads=32, head_size=128, k=512, ratios=(2,))
+    assert read.indexer == Indexer(
+        heads=32, head_size=128, k=512, ratios=(2,), caches=("mxfp4", "fp8")
+    )
     assert not read.attention
     assert {needs.COMPRESSOR, needs.HYPER_CONNECTIONS} < {*read.untested}
 
