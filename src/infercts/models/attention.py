@@ -59,7 +59,7 @@ def attention(block: Block, kind: str, has_rope: bool) -> Iterator[Part]:
 
     norm_type = fields.text("qk_norm_type") or "per_head"
     if norm_type not in ("per_head", "per_layer"):
-        block.untested.append(needs.unknown_field("qk_norm_type", norm_type))
+        block.untested.append(needs.unknown_value("qk_norm_type", norm_type))
     # Llama 4 has none in its layers without positions.
     if fields.flag("use_qk_norm", "qk_norm") and has_rope:
         for name, count in ("q-norm", heads), ("k-norm", kv_heads):
@@ -170,7 +170,7 @@ def delta(block: Block) -> Iterator[Part]:
     yield core
     gate = fields.text("output_gate_type") or "silu"
     if gate not in ("silu", "swish", "sigmoid"):
-        block.untested.append(needs.unknown_field("output_gate_type", gate))
+        block.untested.append(needs.unknown_value("output_gate_type", gate))
     yield GatedNorm(
         heads=heads,
         size=value_size,

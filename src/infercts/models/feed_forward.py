@@ -115,9 +115,9 @@ def _router(block: Block) -> Router:
     experts, chosen = fields.required(*EXPERT_COUNT), fields.required(*_CHOSEN)
     score, method = fields.text("scoring_func", "score_function"), fields.text("topk_method")
     if score and score not in _SCORES:
-        block.untested.append(needs.unknown_field("scoring_func", score))
+        block.untested.append(needs.unknown_value("scoring_func", score))
     if method not in ("", "greedy", "group_limited_greedy", "noaux_tc"):
-        block.untested.append(needs.unknown_field("topk_method", method))
+        block.untested.append(needs.unknown_value("topk_method", method))
     groups, kept = fields.size("n_group") or 1, fields.size("topk_group")
     if method == "greedy" or kept in (0, groups):
         groups = kept = 1

@@ -11,7 +11,6 @@ import msgspec
 from infercts.errors import InputError
 
 _MOST_BYTES = 16 * 2**20
-_MOST_SHOWN = 40  # characters of a value
 
 Size = Annotated[int, msgspec.Meta(ge=0, le=2**24)]
 Length = Annotated[int, msgspec.Meta(ge=0, lt=2**31)]
@@ -129,7 +128,7 @@ class Fields:
                 yield path, value
 
 
-def shown(value: Any) -> str:
+def shown(value: Any, most: int = 40) -> str:
     """On one short line, with no control character."""
     text = json.dumps(value)
-    return text if len(text) <= _MOST_SHOWN else f"{text[: _MOST_SHOWN - 3]}..."
+    return text if len(text) <= most else f"{text[: most - 3]}..."

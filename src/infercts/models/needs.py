@@ -24,7 +24,13 @@ NOT_CAUSAL = "it is no causal decoder, so it has no paged cache to test"
 
 
 def unknown_field(path: str, value: Any) -> str:
-    return f"the unknown field {shown(path)}: {shown(value)}"
+    """A result is handed to others, so it quotes no text, which might be a path or a secret."""
+    is_number = isinstance(value, int | float)
+    return f"the unknown field {shown(path, 80)}" + f": {shown(value)}" * is_number
+
+
+def unknown_value(name: str, value: str) -> str:
+    return f"the unknown value {shown(value)} of `{name}`"
 
 
 def unknown_layers(kind: str) -> str:

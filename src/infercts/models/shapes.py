@@ -214,7 +214,7 @@ class Shapes(Struct, frozen=True, kw_only=True):
     """Each list holds a shape once, under a name that is unique there and fit for a case's id."""
 
     name: str = ""  # fit for a case's id
-    digest: str = ""  # of its config.json, or of its GGUF's header
+    digest: str = ""  # of its configuration's files, or of its GGUF's header
     dtype: str = "bfloat16"
     fp8_cache: bool = False  # engines then hand some attention kernels fp8 queries too
     page_size: int | None = None  # tokens in a page of each cache; None leaves it to the cases

@@ -266,7 +266,7 @@ class Claim(Standing, kw_only=True):
 
 class Model(Struct, kw_only=True):
     name: str
-    digest: str  # of its config.json, or of its GGUF's header
+    digest: str  # of its configuration's files, or of its GGUF's header
     shapes: dict[str, Any]
 
 

@@ -211,7 +211,7 @@ def test_a_page_size_beyond_the_indexers_contract_is_listed(model):
         "rope-type": ({"rope_scaling": {"rope_type": "odd"}}, 'unknown type "odd"'),
         "architecture": ({"model_type": "odd"}, 'unknown architecture "odd"'),
         "activation": ({"hidden_act": "xielu"}, 'activation function "xielu"'),
-        "score": (QWEN3_5 | {"scoring_func": "odd"}, '"scoring_func": "odd"'),
+        "score": (QWEN3_5 | {"scoring_func": "odd"}, '"odd" of `scoring_func`'),
         "experts": ({"num_experts": 8}, "gives no `num_experts_per_tok`"),
         "block-sparse": (M3, needs.BLOCK_SPARSE),
         "images": (GEMMA_4 | {"use_bidirectional_attention": "vision"}, needs.BIDIRECTIONAL),
@@ -225,6 +225,11 @@ def test_a_page_size_beyond_the_indexers_contract_is_listed(model):
 def test_what_is_not_known_is_listed(model, fields_and_need):
     fields, need = fields_and_need
     assert any(need in listed for listed in model(fields).untested)
+
+
+def test_text_in_an_unknown_field_is_not_quoted(model):
+    listed = model({"trained_in": "/home/me", "hub": {"token": "secret"}}).untested
+    assert listed == ('the unknown field "trained_in"', 'the unknown field "hub"', needs.ALWAYS)
 
 
 def test_unknown_and_sparse_layers_are_not_taken_for_plain_ones(model):
