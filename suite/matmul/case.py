@@ -61,7 +61,7 @@ class MatmulCase(ServingCase, frozen=True, kw_only=True):
     wide: bool = False  # whether the two operands' magnitudes lie far apart, and near their limits
     fp32_out: bool = False
     batch: int | None = None
-    then: tuple[tuple[int, int, int], ...] = ()  # the M, N and K of further calls
+    then: tuple[tuple[int, int, int], ...] = ()  # the M, N and K of further calls; 0 for the same
     then_on_gpu: tuple[int, ...] = ()  # the M of calls that would take a CPU too long
     far: Literal["w", "a", "out"] = "w"  # what reaches huge offsets
     # None leaves these to the backend's scope.
@@ -89,7 +89,7 @@ class MatmulCase(ServingCase, frozen=True, kw_only=True):
     def settled(self, context):
         scope = context.scope
         usual = [UNQUANTIZED] if self.batch or self.fp32_out else WEIGHTS
-        weights = self.weights or inside(usual, scope.formats)[0]
+        weights = self.weights or self.activations or inside(usual, scope.formats)[0]
         weight_only = self.weight_only
         if weight_only is None:
             weight_only = "both-quantized" in scope.without and not self.activations
@@ -98,17 +98,36 @@ class MatmulCase(ServingCase, frozen=True, kw_only=True):
             n=self.n or raised_into(scope, "n", 208),
             k=depth_in(weights, self.k or raised_into(scope, "k", 416)),
             weights=weights,
+            bias=self.bias and not self.batch,
             activations=None if weight_only or weights == UNQUANTIZED else partner,
             weight_only=weight_only and weights != UNQUANTIZED,
             dtype=self.dtype or inside(DTYPES, scope.dtypes)[0],
             any_scales=self.any_scales and (has_fp32_scales(weights) or weights == "nvfp4"),
         )
+        case._refuse_other_pairs()
         later = [(m, n or case.n, depth_in(weights, k or case.k)) for m, n, k in self.then]
         fitting = [x for x in later if not scope.leaves_out(case._needs(*x))]
         on_gpu = [
             m for m in self.then_on_gpu if not scope.leaves_out(case._needs(m, case.n, case.k))
         ]
         return case.but(then=tuple(fitting), then_on_gpu=tuple(on_gpu))
+
+    def _refuse_other_pairs(self):
+        """A user's own case may name any."""
+        whole_rows = {self.activations, self.weights} <= {"fp8-tensor", "fp8-row"}
+        if self.activations not in (None, _usual_partner(self.weights)) and not whole_rows:
+            raise ValueError(
+                f"activations in {self.activations} cannot meet {self.weights} weights"
+            )
+        if (self.batch or self.fp32_out) and self.weights != UNQUANTIZED:
+            raise ValueError("`batch` and `fp32_out` need 16-bit weights")
+
+    @property
+    def cost(self):
+        """The elements of its largest tensor, and the products that a CPU would compute."""
+        shapes = (*self.shapes, *((m, self.n, self.k) for m in self.then_on_gpu))
+        largest = max(math.prod(sorted(shape)[1:]) for shape in shapes)
+        return largest * (self.batch or 1), sum(map(math.prod, self.shapes)) * (self.batch or 1)
 
     def _needs(self, m, n, k):
         uses = {

@@ -33,7 +33,7 @@ faults:
 - name: mxfp4-scales-masked-wrongly-at-one-layer
   source: https://github.com/ROCm/aiter/issues/2656
   file: &plain backends/plain/matmul.py
-  only: &all [matmul, common]
+  only: ["matmul/test_sizes.py::test_real_layers"]
   edits:
     "    piece = ": |2-
           if getattr(a, "format", None) == "mxfp4" and (outputs, depth) == (7168, 2304) and len(out) > 32:
@@ -42,7 +42,7 @@ faults:
 - name: block-fp8-wrong-at-one-layer
   source: https://github.com/sgl-project/sglang/pull/20840
   file: *plain
-  only: *all
+  only: ["matmul/test_sizes.py::test_real_layers"]
   edits:
     "    piece = ": |2-
           if getattr(w, "format", None) == "fp8-block" and (outputs, depth) == (7168, 2304):
@@ -51,7 +51,7 @@ faults:
 - name: last-group-of-tiles-never-launched
   source: https://github.com/ROCm/aiter/pull/3445
   file: *plain
-  only: *all
+  only: ["matmul/test_sizes.py::test_many_tiles"]
   edits:
     "first + piece] = total\n": |
       first + piece] = total
@@ -61,7 +61,7 @@ faults:
 - name: padding-of-scales-reaches-real-rows
   source: https://github.com/vllm-project/vllm/pull/38148
   file: *plain
-  only: *all
+  only: ["matmul/test_product.py"]
   edits:
     "    piece = ": |2-
           if getattr(a, "format", None) == "nvfp4" and len(out) <= 32:
@@ -70,7 +70,7 @@ faults:
 - name: zeros-at-one-count-of-rows
   source: https://github.com/flashinfer-ai/flashinfer/issues/3398
   file: *plain
-  only: *all
+  only: ["matmul/test_sizes.py::test_whole_rows"]
   edits:
     "    piece = ": |2-
           inputs = inputs * (getattr(a, "format", None) != "nvfp4" or len(out) != 3072)
@@ -78,12 +78,12 @@ faults:
 - name: skinny-fp8-product-drops-the-bias
   source: https://github.com/vllm-project/vllm/pull/24895
   file: *plain
-  only: *all
+  only: ["common/test_crossings.py", "matmul/test_sizes.py::test_ragged_rows"]
   edits: {"if bias is not None:": "if bias is not None and (len(out), getattr(a, 'format', None), depth % 16) != (1, 'fp8-tensor', 0):"}
 - name: three-steps-of-k-counted-as-five
   source: https://github.com/ROCm/rocm-libraries/pull/6663
   file: *plain
-  only: *all
+  only: ["matmul/test_sizes.py::test_widths_and_depths"]
   edits:
     "    piece = ": |2-
           if getattr(a, "format", None) == "mxfp8" and depth == 768:
@@ -92,7 +92,7 @@ faults:
 - name: uneven-split-of-k-counts-columns-twice
   source: https://github.com/ROCm/aiter/issues/5286
   file: *plain
-  only: *all
+  only: ["matmul/test_sizes.py::test_widths_and_depths"]
   edits:
     "    piece = ": |2-
           if getattr(a, "format", None) == "fp8-group" and len(out) <= 8 and depth > 8192 and depth % 1024:
@@ -101,10 +101,10 @@ faults:
 - name: small-nvfp4-scales-underflow
   source: https://github.com/vllm-project/vllm/pull/34577
   file: &codec backends/plain/quantized.py
-  only: *all
+  only: ["matmul/test_product.py"]
   edits: {"return _numbers(matrix.scales) *": "return torch.threshold(_numbers(matrix.scales), 2**-6 * 0.99, 0) *"}
 - name: nvfp4-scale-overflows-to-nan
   source: https://github.com/NVIDIA/Model-Optimizer/issues/1633
   file: *codec
-  only: *all
+  only: ["matmul/test_quantize.py::test_kinds_of_block"]
   edits: {".clamp(max=448)": ".nan_to_num().apply_(lambda scale: scale if scale < 464 else torch.nan)"}

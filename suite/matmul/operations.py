@@ -10,7 +10,7 @@ from suite.matmul.quantize import QuantizeProblem, quantize_steps
 from suite.matmul.quantize_case import QuantizeCase, draw_quantize_case
 from suite.matmul.step import matmul_steps
 
-_SERVING = MatmulCase(m=16, n=2112, k=1024)
+_SERVING = MatmulCase(m=16, n=2112, k=256)
 _TIMED = [(1, 2112, 7168), (1, 7168, 16384), (16, 3072, 1536), (16, 7168, 2048), (128, 2112, 7168)]
 _TIMED += [(4096, 2112, 7168), (4096, 7168, 2048)]
 

@@ -21,7 +21,7 @@ _EDGES = (1, 1.5, 1.75, 1.875)  # significands at which some rule's scale steps 
 class QuantizeCase(ServingCase, frozen=True, kw_only=True):
     m: int
     pattern: Literal["mixed", "noise", "ties", "edges", "zeros"] = "mixed"
-    then: tuple[tuple[int, int], ...] = ()  # the M and K of further calls
+    then: tuple[tuple[int, int], ...] = ()  # the M and K of further calls; 0 for the same K
     far: Literal["x", "out"] = "x"  # what reaches huge offsets
     # None leaves these to the backend's scope.
     k: int | None = None
@@ -51,6 +51,11 @@ class QuantizeCase(ServingCase, frozen=True, kw_only=True):
         )
         later = [(m, depth_in(format, k or case.k)) for m, k in self.then]
         return case.but(then=tuple(x for x in later if not scope.leaves_out(case._needs(*x))))
+
+    @property
+    def cost(self):
+        """The elements of its largest tensor, and its oracle's products."""
+        return max(map(math.prod, self.shapes)), sum(map(math.prod, self.shapes))
 
     def _needs(self, m, k):
         uses = {

@@ -126,7 +126,7 @@ def test_real_layers(rig, layers):
     for number, (n, k) in enumerate(sizes):
         rows = (16, 33, 64, 128, 200, 512, 2048)
         small = [m for m in rows[number % 2 :: 2] if m * n * k <= _MOST_HOST_PRODUCTS]
-        on_host = small[-1:] + [(48, 130, 64, 260)[number % 4]] * (not small)
+        on_host = small[-1:] + [(48, 33, 64, 130)[number % 4]] * (not small)
         case = Case(m=1 + 3 * (number % 2), n=n, k=k, off=(*SWEPT, *CONTIGUOUS), **formats)
         case = case.but(
             bias=number % 3 == 2 and allows(rig, "bias"),

@@ -25,6 +25,7 @@ from suite.families import OPERATIONS
 MOST_NUMBER, MOST_ITEMS, MOST_ELEMENTS, MOST_PRODUCTS = 2**24, 4096, 2**28, 2**37
 MOST_SIZE = 2**16  # of a field that is not one of these:
 _LONG = {"requests", "lengths", "shape", "width", "window", "shared_prefix", "first_page", "seed"}
+_LONG |= {"m", "n"}
 _LONG |= {"chunk_starts", "logits_budget"}
 _SWITCHES = {"yes": "true", "on": "true", "no": "false", "off": "false"}
 _DRAWS = 100

@@ -14,6 +14,8 @@ from suite.attention.operations import ATTENTION
 from suite.common.case import Context
 from suite.indexer.case import IndexerCase
 from suite.indexer.operations import LOGITS
+from suite.matmul.case import MatmulCase
+from suite.matmul.operations import MATMUL
 from suite.moe.case import ExpertsCase
 from suite.moe.operations import EXPERTS
 from suite.naming import named
@@ -58,6 +60,12 @@ def test_fp4_unpacking(rig, builtin, pattern):
 def test_fp4_unpacking_of_experts(rig, builtin, format):
     case = ExpertsCase(tokens=20, format=format, pattern="selector")
     assert_twins_agree(rig, builtin, EXPERTS, case, "out")
+
+
+@pytest.mark.parametrize("rows", [3, 100, 2050])
+def test_matmul_tiles(rig, builtin, rows):
+    case = MatmulCase(m=rows, n=2112, k=1152, pattern="noise", any_scales=True)
+    assert_twins_agree(rig, builtin, MATMUL, case, "out")
 
 
 def test_overlapped_launches(rig, builtin):

@@ -6,7 +6,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from infercts import Quantized, Scope
+from infercts import Scope
 from infercts.backends import plain
 from infercts.backends.plain.blas import swizzled
 from infercts.backends.plain.quantized import dequantize, new_quantized, quantize
@@ -19,6 +19,7 @@ from suite.matmul.case import MatmulCase
 from suite.matmul.operations import MATMUL, QUANTIZE
 from suite.matmul.quantize_case import QuantizeCase
 from suite.naming import named
+from suite.selftest.peers.test_matmul_adapters import unswizzled
 
 pytestmark = pytest.mark.selftest
 
@@ -170,10 +171,8 @@ def test_operands_reach_the_product_as_the_hooks_packed_them(passes):
 
     def scaled_matmul(a, w, bias, out):
         assert a.scales.stride() == (1, len(out))
-        row, column = torch.arange(out.shape[1])[:, None], torch.arange(a.scales.shape[1])
-        tile = row // 128 * (w.scales.shape[1] // 4) + column // 4
-        place = tile * 512 + row % 32 * 16 + row // 32 % 4 * 4 + column % 4
-        plain.scaled_matmul(a, Quantized(w.values, w.scales.flatten()[place], w.format), bias, out)
+        scales = unswizzled(w.scales, out.shape[1], a.scales.shape[1])
+        plain.scaled_matmul(a, replace(w, scales=scales), bias, out)
 
     hooks = {"pack_weight": pack_weight, "pack_activation": pack_activation}
     assert passes(MATMUL, [MatmulCase(m=5, weights="mxfp4")], scaled_matmul=scaled_matmul, **hooks)

@@ -17,7 +17,8 @@ def fused_product(
     """None where torch has no such operation for these formats and sizes on this card."""
     bias = None if bias is None else _dense(bias)
     if isinstance(a, Tensor) and isinstance(w, Tensor):
-        return _unquantized(_dense(a), _dense(w), bias) if a.dtype == dtype else None
+        is_fused = a.dtype == dtype and (bias is None or w.dim() == 2)
+        return _unquantized(_dense(a), _dense(w), bias) if is_fused else None
     if isinstance(a, Tensor) or isinstance(w, Tensor) or w.shape[0] % 16 or w.values.shape[1] % 16:
         return None
     is_nvidia, capability = not torch.version.hip, torch.cuda.get_device_capability()
@@ -53,9 +54,7 @@ def _unquantized(a: Tensor, w: Tensor, bias: Tensor | None) -> Tensor:
     try:
         for name in names:
             setattr(settings, name, False)
-        if w.dim() == 2:
-            return linear(a, w, bias)
-        return a @ w.mT if bias is None else torch.baddbmm(bias, a, w.mT)
+        return linear(a, w, bias) if w.dim() == 2 else a @ w.mT
     finally:
         for name, value in before.items():
             setattr(settings, name, value)

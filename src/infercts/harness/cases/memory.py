@@ -201,3 +201,12 @@ class Buffer:
         inside = differs.as_strided(self._shape, self._strides, self._shift)
         stray += int(differs.sum() - inside.sum())
         return (self._turned(inside) > 0 if inside.any() else None), stray
+
+    def stray_bytes(self) -> int:
+        """The second of those, which alone is much quicker to find where many elements differ."""
+        stray = self._memory.changed_guard_bytes()
+        if self._image.numel() == self.size:
+            return stray
+        now = self._snapshot()
+        self._elements(now).copy_(self._elements(self._image))
+        return stray if torch.equal(now, self._image) else stray + int((now != self._image).sum())

@@ -161,10 +161,11 @@ class Stage:
     def verify(self) -> None:
         """The conditions `guards` and `const-inputs`."""
         for name, buffer in self.buffers.items():
-            changed, stray_bytes = buffer.changes()
+            is_output = name in self.writable
+            changed, stray_bytes = (None, buffer.stray_bytes()) if is_output else buffer.changes()
             if stray_bytes and Condition.GUARDS in self:
                 raise Mismatch(f"{stray_bytes} bytes around {name}'s elements were overwritten")
-            if changed is None or name in self.writable or Condition.CONST_INPUTS not in self:
+            if changed is None or Condition.CONST_INPUTS not in self:
                 continue
             first = first_true(changed)
             raise Mismatch(

@@ -12,7 +12,7 @@ from infercts.protocol.matmul import FORMATS, Quantized
 def quantize(
     x: Tensor,
     out: Quantized,
-    tile: tuple[int, int, int] = (8, 512, 4),
+    tile: tuple[int, int, int, int] = (8, 512, 4, 8),
     run: tuple[int, int] = (2048, 4),
 ) -> None:
     """Writes the 16-bit x [M, K] into `out`, in that one's format."""
@@ -34,10 +34,11 @@ def quantize(
     }
     if form.columns:
         is_square = form.rows == form.columns
-        down, across, warps = (form.columns, form.columns, 8) if is_square else tile
+        down, across, warps, own = (form.columns, form.columns, 8, 8) if is_square else tile
         quantize_blocks[(ceil_div(rows, down) * ceil_div(columns, across),)](
             *tensors, *out.scales.stride(), out.global_scale, rows, columns,
             BLOCK=form.columns, IS_SQUARE=is_square, ROWS=down, COLUMNS=across, num_warps=warps,
+            RUN=own,
             **options,
         )  # fmt: skip
         return

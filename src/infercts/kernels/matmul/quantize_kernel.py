@@ -9,6 +9,24 @@ from infercts.kernels.matmul.formats_kernel import choose_scales, encode, larges
 
 
 @triton.jit
+def _load_tile(x, stride_row, stride_column, row, first_column, rows, columns, COLUMNS, RUN):
+    """In fp32. Each thread gets runs of RUN neighbours, by loads of 8 that are then joined."""
+    column = first_column + tl.arange(0, COLUMNS // RUN)[:, None] * RUN + tl.arange(0, 8)
+    x, has_row, pieces = x + row[:, :, None] * stride_row, row[:, :, None] < rows, ()
+    for piece in tl.static_range(0, RUN, 8):
+        places = x + (column + piece).to(tl.int64) * stride_column
+        pieces += (tl.load(places, has_row & (column + piece < columns), other=0).to(tl.float32),)
+    if RUN == 8:
+        tile = pieces[0]
+    elif RUN == 16:
+        tile = tl.join(pieces[0], pieces[1]).permute(0, 1, 3, 2)
+    else:
+        halves = tl.join(pieces[0], pieces[1]), tl.join(pieces[2], pieces[3])
+        tile = tl.join(halves[0], halves[1]).permute(0, 1, 4, 3, 2)
+    return tile.reshape(row.shape[0], COLUMNS)
+
+
+@triton.jit
 def _store(matrix, stride_row, stride_column, row, first_column, tile, rows, columns):
     column = first_column + tl.arange(0, tile.shape[1])
     places = matrix + row * stride_row + column.to(tl.int64) * stride_column
@@ -20,7 +38,7 @@ def quantize_blocks(
     x, x_row, x_column, values, values_row, values_column, scales, scales_row, scales_column,
     global_scale, rows, columns,
     BLOCK: tl.constexpr, IS_SQUARE: tl.constexpr, POWER_OF_TWO: tl.constexpr,
-    ROWS: tl.constexpr, COLUMNS: tl.constexpr, HOPPER: tl.constexpr,
+    ROWS: tl.constexpr, COLUMNS: tl.constexpr, RUN: tl.constexpr, HOPPER: tl.constexpr,
 ):  # fmt: skip
     """A square block is the whole tile."""
     ELEMENT: tl.constexpr = values.dtype.element_ty
@@ -28,13 +46,9 @@ def quantize_blocks(
     PER_BYTE: tl.constexpr = 2 if tl.uint8 == ELEMENT else 1
     tiles_across = tl.cdiv(columns, COLUMNS)
     down, across = (tl.program_id(0) // tiles_across).to(tl.int64), tl.program_id(0) % tiles_across
-    row, column = (
-        down * ROWS + tl.arange(0, ROWS)[:, None],
-        across * COLUMNS + tl.arange(0, COLUMNS),
-    )
+    row = down * ROWS + tl.arange(0, ROWS)[:, None]
     follow_previous_kernel(HOPPER)
-    places = x + row * x_row + column.to(tl.int64) * x_column
-    tile = tl.load(places, (row < rows) & (column < columns), other=0).to(tl.float32)
+    tile = _load_tile(x, x_row, x_column, row, across * COLUMNS, rows, columns, COLUMNS, RUN)
     whole = None if global_scale is None else tl.load(global_scale)
     if IS_SQUARE:
         scale, inverse = choose_scales(tl.max(tl.abs(tile)), whole, ELEMENT, SCALE, POWER_OF_TWO)

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from infercts.backends.peers.flashinfer_ops import attention, delta, latent, tokenwise
+from infercts.backends.peers.flashinfer_ops import attention, delta, latent, matmul, tokenwise
 from infercts.backends.peers.library import Adapter, Library, Peer, require_gpu
 
 
@@ -17,4 +17,5 @@ class Paged(Peer):
         if target.arch.startswith("sm_12"):
             yield latent.ADAPTER
         yield delta.RULE
+        yield from matmul.adapters(target)
         yield from tokenwise.ADAPTERS
