@@ -16,7 +16,7 @@ from infercts.models.describe import describe
 def shapes(
     paths: Annotated[
         list[Path] | None,
-        typer.Argument(metavar="MODEL...", help="A config.json, its folder, or a GGUF."),
+        typer.Argument(metavar="MODEL", help="A config.json, its folder, or a GGUF."),
     ] = None,
     model: Annotated[list[Path] | None, typer.Option(help="The same, as `qualify` has it.")] = None,
     tp: shared.Tp = None,

@@ -223,7 +223,7 @@ def listed_keys(chain, cache, positions):
     def look_up(homes, positions, slots, lengths):
         # A wrong choice is the indexer's failure, and must not fault here.
         is_real = (positions >= 0) & (positions < homes.shape[1])
-        slots.copy_(homes.gather(1, (positions * is_real).long()).where(is_real, -1))
+        slots.copy_(homes.gather(1, (positions * is_real).long()).masked_fill(~is_real, -1))
         lengths.copy_(is_real.sum(1))
 
     chain.glue(look_up, homes, positions, slots, lengths)
