@@ -11,12 +11,13 @@ def _chosen(count):
     return lambda case: case.but(chosen=min(count, case.experts))
 
 
-def _grouped(groups, kept):
+def _grouped(groups, kept, bias=None):
     """The experts grow to whole groups of two or more, and enough groups are kept."""
 
     def change(case):
         members = max(2, -(-case.experts // groups))
         enough = max(kept, -(-case.chosen // members))
+        case = case.but(bias=case.bias or bias)
         return case.but(experts=groups * members, groups=groups, kept_groups=enough)
 
     return change
@@ -31,7 +32,11 @@ ROUTE_AXES = {
     "bias": values(
         "bias", none=None, bias="small", deciding="deciding", negative="negative", large="large"
     ),
-    "groups": {"none": setting(), "groups": _grouped(8, 4), "one-of-4": _grouped(4, 1)},
+    "groups": {
+        "none": setting(),
+        "groups": _grouped(8, 4, "small"),
+        "unbiased-groups": _grouped(4, 2),
+    },
     "renormalizing": values("renormalize", raw=False, renormalized=True),
     "scale": values("scale", 1.0, 2.5),
     "padding": values("padding", none=False, padding_rows=True),
@@ -41,7 +46,7 @@ ROUTE_AXES = {
     "buffers": REUSE,
 }
 ROUTE_CROSSING = Crossing(
-    rows=80,
+    rows=60,
     main=("step", "score", "bias", "groups", "renormalizing"),
     cost=lambda case: case.tokens * case.experts / 6e5,
     builds=16,

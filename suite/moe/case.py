@@ -33,11 +33,14 @@ class ExpertsCase(ServingCase, frozen=True, kw_only=True):
     expert_map: Literal["range", "scattered"] | None = None
     cards: int = 3  # among which a map shares the experts out
     dropped: bool = False  # whether some ids of real rows are -1
+    # What holds NaN though it is used: every third token, or the first expert. Other rows must hold.
+    spoiled: Literal["tokens", "expert"] | None = None
     pattern: Literal["lattice", "climbing", "selector", "normal"] = "lattice"
-    # These three are for the last two patterns.
+    # These four are for the last two patterns.
     gain: float = 1.0  # of x
     shift: int = 3  # x is larger by this power of two, and gate_up smaller
     signed_weights: bool = False  # whether some routing weights are 0 or negative
+    subnormal_scales: bool = False  # whether some of NVFP4's are subnormal or 0
     far: Literal["gate_up", "down", "scales", "x", "out"] = "gate_up"  # what reaches huge offsets
     first_expert: int = 0  # so many come before these, in memory that nothing touches
     # None leaves these to the backend's scope. A size grows to whole blocks of the format.
@@ -109,6 +112,7 @@ class ExpertsCase(ServingCase, frozen=True, kw_only=True):
             "scattered-map": self.expert_map == "scattered",
             "dropped-choices": self.dropped,
             "any-scales": self.any_scales,
+            "poison": self.spoiled,
         }
         sizes = {name: getattr(self, name) for name in ("tokens", "chosen", "hidden", "width")}
         sizes["experts"] = self.experts + self.first_expert
@@ -117,7 +121,7 @@ class ExpertsCase(ServingCase, frozen=True, kw_only=True):
 
 def _size(given, usual, format, limit):
     multiple = _WHOLE_BLOCKS.get(format, 1)
-    if given is None and limit:
+    if given is None and limit and limit.when in (None, format):
         usual = limit.one_of[0] if limit.one_of else max(usual, limit.least or 0)
         multiple = math.lcm(multiple, limit.multiple_of or 1)
     return math.ceil((given or usual) / multiple) * multiple

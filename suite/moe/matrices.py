@@ -25,11 +25,12 @@ def random_matrices(draws, case, fp8, shape, size, *, every_code=False):
     if form.scale == "e8m0":
         exponent = int(oracle.stored_scales(torch.tensor(scale), case.format))
         return Quantized(values, draws.bytes(exponent - 2, exponent + 1, *blocks), case.format)
-    if form.scale == "e4m3":  # from 16 to 448, or from the subnormal ones on
+    if form.scale == "e4m3":  # most from 16 to 448
         scales = draws.bytes(0x58, 0x7F, *blocks)
         if every_code:
+            least = (0, 8) if case.subnormal_scales else (8, 0x58)
             scales = torch.where(
-                draws.bytes(0, 8, *blocks) > 0, scales, draws.bytes(0, 0x58, *blocks)
+                draws.bytes(0, 8, *blocks) > 0, scales, draws.bytes(*least, *blocks)
             )
         whole = (draws.bytes(100, 250, experts).float() / 173) * scale / 256
         return Quantized(values, scales.view(torch.float8_e4m3fn), case.format, whole)

@@ -11,7 +11,7 @@ from suite.common.workloads import DeviceDraws, Work, Workload, assert_finite
 from suite.moe.case import ExpertsCase
 from suite.moe.problem import judge_experts, random_layer
 from suite.moe.routing import RouteCase
-from suite.moe.step import PlannedStep, packed
+from suite.moe.step import PlannedStep, output_of, packed
 
 _CHECKED_WEIGHTS = 2**26  # about as many as the oracle has time for
 
@@ -55,9 +55,10 @@ class TimedExperts(PlannedStep):
             stage.unguarded((case.tokens, case.hidden), dtype),
         )
 
-    def check(self, _):
+    def check(self, returned):
         """The last token, and the others that chose only among a few experts besides its own."""
         (x, _, ids, weights, out), layer = self._arguments, self._shared.layer
+        out = output_of(out, returned)
         assert_finite("out", out)
         _, hidden, width = layer.down.shape
         affordable = max(1, _CHECKED_WEIGHTS // (3 * hidden * width * ids.shape[1]))

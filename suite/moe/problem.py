@@ -45,7 +45,7 @@ class Problem:
             else _one_hot(draws, case, is_quantized)
         )
         self.x = (x * case.gain * 2.0**case.shift).to(dtype)
-        self.weights = draws.uniform(0.05, 1, case.tokens, case.chosen).float()
+        self.weights = draws.uniform(0.05, 2.5, case.tokens, case.chosen).float()
         if case.signed_weights:
             self.weights *= draws.bytes(0, 3, case.tokens, case.chosen).float() - 1
         is_fixed = not is_dense and math.log2(case.gain).is_integer()

@@ -30,6 +30,7 @@ PATTERNS = {
     "one-lane": lambda z, u: z / 4 + 3 * (torch.arange(z.shape[1]) % 32 == 5) - 2,
     "lone-best": lambda z, u: z / 2 - 1 + 4 * (u == u.amax(1, keepdim=True)),
     "nan-rows": lambda z, u: z.masked_fill(torch.arange(len(z))[:, None] % 3 == 1, torch.nan),
+    "infinite-rows": lambda z, u: z.masked_fill(torch.arange(len(z))[:, None] % 3 == 1, torch.inf),
     "one-nan": lambda z, u: z.masked_fill(u == u.amax(1, keepdim=True), torch.nan),
 }
 # The mean and the spread of a bias.
@@ -66,6 +67,7 @@ class RouteCase(ServingCase, frozen=True, kw_only=True):
     @property
     def needs(self):
         uses = {self.score: True, "bias": self.bias, "groups": self.groups > 1}
+        uses["unbiased-groups"] = self.groups > 1 and not self.bias
         sizes = {name: getattr(self, name) for name in ("tokens", "experts", "chosen", "groups")}
         return Needs(self.features(uses | {"padding-rows": self.padding}), self.dtype, sizes=sizes)
 

@@ -6,7 +6,7 @@ from functools import partial
 import torch
 
 from infercts import Planning
-from infercts.harness.cases.checks import assert_within
+from infercts.harness.cases.checks import Mismatch, assert_within
 from infercts.harness.cases.memory import Layout
 from infercts.harness.cases.steps import Step
 from infercts.protocol import Condition
@@ -16,6 +16,16 @@ from suite.moe.problem import assert_rows_within
 def packed(context, layer):
     own = context.hook("pack_experts", layer)
     return layer if own is None else own
+
+
+def output_of(out, returned):
+    """An operation that must allocate its output returns it."""
+    if not isinstance(returned, torch.Tensor):
+        return out
+    if (returned.dtype, returned.shape) != (out.dtype, out.shape):
+        found, wanted = (f"{x.dtype} {list(x.shape)}" for x in (returned, out))
+        raise Mismatch(f"experts returned {found}, not {wanted}")
+    return returned.to(out.device)
 
 
 class PlannedStep(Step):
@@ -41,9 +51,10 @@ def place_layer(stage, problem):
         if of_live is None:
             return None
         values = of_live
-        if len(of_live) < case.experts:
+        is_spoiled = case.spoiled == "expert"
+        if len(of_live) < case.experts or is_spoiled:
             values = stage.blank((case.experts, *of_live.shape[1:]), of_live.dtype)
-            for place, number in enumerate(choices.live.tolist()):
+            for place, number in list(enumerate(choices.live.tolist()))[is_spoiled:]:
                 values[number] = of_live[place]
         stage.constants.add(name)
         if case.first_expert:
@@ -89,6 +100,12 @@ class ExpertsStep(PlannedStep):
             return torch.cat([real[:tokens], padding])
 
         x, ids = padded(problem.x, None), padded(problem.choices.ids, -1)
+        self._is_spoiled = torch.zeros(len(x), 1, dtype=torch.bool)
+        if case.spoiled == "tokens":
+            self._is_spoiled[1:tokens:3] = True
+            x = torch.where(self._is_spoiled, stage.blank(x.shape, x.dtype), x)
+        elif case.spoiled:
+            self._is_spoiled = padded(problem.choices.among_live == 0).any(1, keepdim=True)
         self._ids, self._want, self._bound = ids, padded(problem.want), padded(problem.bound)
         super().__init__(
             stage,
@@ -104,10 +121,12 @@ class ExpertsStep(PlannedStep):
         if problem.choices.expert_map is not None:
             self.other_contents["expert_map"] = problem.choices.expert_map
 
-    def check(self, _):
+    def check(self, returned):
+        got = output_of(self._stage.read("out"), returned)
+        got = torch.where(self._is_spoiled, self._want, got) if self._problem.case.spoiled else got
         is_dense = self._problem.case.pattern == "normal"
         judge = assert_rows_within if is_dense else partial(assert_within, locate=self._locate)
-        return judge("out", self._stage.read("out"), self._want, self._bound)
+        return judge("out", got, self._want, self._bound)
 
     def _locate(self, index):
         return f"token {index[0]} of {len(self._ids)}, with the ids {self._ids[index[0]].tolist()}"

@@ -31,6 +31,10 @@ def test_every_code_and_scale(rig, format):
     check(rig, EXPERTS, SELECTOR.but(format=format))
 
 
+def test_subnormal_and_zero_scales(rig):
+    check(rig, EXPERTS, SELECTOR.but(format="nvfp4", subnormal_scales=True))
+
+
 @each_format
 def test_dense_random_input(rig, format):
     check(rig, EXPERTS, NEAR.but(format=format, pattern="normal"))
@@ -101,6 +105,13 @@ def test_sums_are_kept_in_fp32(rig, sizes, format):
 )
 def test_choices(rig, case):
     check(rig, EXPERTS, case)
+
+
+@each_format
+@pytest.mark.parametrize("spoiled", ["tokens", "expert"])
+def test_nan_stays_in_its_own_rows(rig, spoiled, format):
+    """https://github.com/vllm-project/vllm/pull/39743, and FlashInfer's issue 3103."""
+    check(rig, EXPERTS, NEAR.but(format=format, spoiled=spoiled, tokens=12, live=4))
 
 
 @each_main_format

@@ -74,6 +74,7 @@ def test_model_at_each_size_of_batch(rig, case):
         "1000-experts": BASE.but(experts=1000, chosen=33),
         "whole-groups-are-chosen": V32.but(experts=24, groups=6, kept_groups=2),
         "all-groups-are-kept": V32.but(kept_groups=8),
+        "one-group-is-kept": V32.but(groups=4, kept_groups=1),
         "16-groups": V32.but(groups=16, kept_groups=5),
         "groups-with-no-bias": V32.but(bias=None, pattern="lone-best"),
         "70000-tokens": BASE.but(tokens=70_000, experts=8, chosen=2),

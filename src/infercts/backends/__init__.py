@@ -26,6 +26,7 @@ _BUILT_IN = {
     "vllm-cuda": "infercts.backends.peers.vllm_ops:Cuda",
     "vllm-deepgemm": "infercts.backends.peers.vllm_ops:DeepGemm",
     "vllm-marlin": "infercts.backends.peers.vllm_ops:Marlin",
+    "vllm-triton-kernels": "infercts.backends.peers.vllm_ops:TritonKernels",
     "vllm-rocm": "infercts.backends.peers.vllm_ops:Rocm",
     "vllm-flash": "infercts.backends.peers.vllm_ops:Flash",
     "vllm-flash-sinks": "infercts.backends.peers.vllm_ops:FlashSinks",

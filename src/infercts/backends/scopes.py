@@ -47,7 +47,12 @@ def _as_scope(operation: str, declared: Scope | Mapping[str, Any]) -> Scope:
 def _checked(operation: str, scope: Scope) -> Scope:
     contract = OPERATIONS[operation]
     droppable = [*contract.features, *(condition.value for condition in Condition)]
-    _check_names(f"feature or condition of {operation}", scope.without, droppable)
+    combinable = contract.features + contract.opt_in + contract.formats
+    for parts in (entry.split("+") for entry in scope.without):
+        known = combinable if parts[1:] else droppable
+        _check_names(
+            f"feature or {'format' if parts[1:] else 'condition'} of {operation}", parts, known
+        )
     _check_names(f"opt-in feature of {operation}", scope.opt_in, contract.opt_in)
     _check_names(f"format of {operation}", scope.formats or (), contract.formats)
     _check_names(f"rounding of {operation}", scope.roundings, contract.roundings)
@@ -58,9 +63,7 @@ def _checked(operation: str, scope: Scope) -> Scope:
         if limit.least and limit.most and limit.least > limit.most:
             raise ValueError(f"{size} of {operation} cannot be {limit}")
         if limit.when:
-            _check_names(
-                f"feature of {operation}", [limit.when], contract.features + contract.opt_in
-            )
+            _check_names(f"feature of {operation}", [limit.when], combinable)
     return scope
 
 

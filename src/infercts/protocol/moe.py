@@ -19,7 +19,7 @@ FAMILY = Family(
     has_common_names=True,
     operations={
         "route": Contract(
-            features=(*SCORES, "bias", "groups", "padding-rows"),
+            features=(*SCORES, "bias", "groups", "unbiased-groups", "padding-rows"),
             sizes=("tokens", "experts", "chosen", "groups"),
         ),
         "experts": Contract(

@@ -17,7 +17,7 @@ class Limit(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True, omit_
     most: _Positive | None = None
     multiple_of: _Positive | None = None
     one_of: Annotated[tuple[int, ...], Meta(min_length=1)] | None = None
-    when: str | None = None  # the feature with which it applies; None for always
+    when: str | None = None  # the feature or format with which it applies; None for always
 
     def allows(self, size: int, features: Collection[str] = ()) -> bool:
         if self.when and self.when not in features:
@@ -56,7 +56,7 @@ class Scope(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
     page_sizes: tuple[int, ...] | None = None
     formats: tuple[str, ...] | None = None
     sizes: dict[str, Limit] = {}
-    without: tuple[str, ...] = ()  # features and serving conditions
+    without: tuple[str, ...] = ()  # features and serving conditions; "a+b" is only the two together
     # These two leave nothing out.
     opt_in: tuple[str, ...] = ()  # features that are tested only on request
     roundings: tuple[str, ...] = ()  # that its kernels make, beyond those that all may make
@@ -67,7 +67,9 @@ class Scope(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
 
     def leaves_out(self, needs: Needs) -> list[str]:
         """Each of the needs that lies outside this scope, in words."""
+        used = {*needs.features, *needs.formats}
         missing = [feature for feature in needs.features if feature in self.without]
+        missing += [both for both in self.without if "+" in both and used >= {*both.split("+")}]
         for name, value, allowed in (
             ("dtype", needs.dtype, self.dtypes),
             ("head size", needs.head_size, self.head_sizes),
@@ -77,7 +79,7 @@ class Scope(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
             if value is not None and allowed is not None and value not in allowed:
                 missing.append(f"{name} {value}")
         for name, limit in self.sizes.items():
-            if not limit.allows(needs.sizes[name], needs.features):
+            if not limit.allows(needs.sizes[name], used):
                 missing.append(f"{name} {needs.sizes[name]}")
         return missing
 

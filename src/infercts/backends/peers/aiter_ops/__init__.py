@@ -10,6 +10,7 @@ from infercts.backends.peers.aiter_ops import (
     indexer_fp8,
     latent,
     matmul,
+    moe,
     tokenwise,
 )
 from infercts.backends.peers.library import Adapter, Library, Peer, card, on_gfx950, require_gpu
@@ -36,6 +37,7 @@ class Triton(_AiterPeer):
             yield from (delta.RULE, delta.CONVOLUTION)
             yield latent.DENSE
             yield from (tokenwise.ROPE, *tokenwise.COMPILED)
+            yield from (moe.ROUTE, moe.experts_adapter(target))
         if on_gfx950():
             yield from (indexer.K_STORE, indexer.Q_QUANTIZE, indexer.LOGITS)
             yield latent.V4

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from infercts.backends.peers.flashinfer_ops import attention, delta, latent, matmul, tokenwise
+from infercts.backends.peers.flashinfer_ops import attention, delta, latent, matmul, moe, tokenwise
 from infercts.backends.peers.library import Adapter, Library, Peer, require_gpu
 
 
@@ -19,3 +19,4 @@ class Paged(Peer):
         yield delta.RULE
         yield from matmul.adapters(target)
         yield from tokenwise.ADAPTERS
+        yield moe.experts_adapter(target)

@@ -22,8 +22,10 @@ from infercts.backends.peers.vllm_ops import (
     layers,
     marlin_linear,
     matmul,
+    moe,
     rocm,
     rocm_sparse,
+    routers,
     sconv,
     tokenwise,
     topk,
@@ -52,6 +54,7 @@ def _beside_attention() -> Iterator[Adapter]:
         yield topk.decode_adapter("per_row" if target.is_amd else "auto")
         yield from writers.adapters(target)
         yield matmul.triton_adapter()
+        yield from (routers.adapter(target), moe.TRITON)
     if on_gfx950():
         yield from (layers.ADAPTER, rocm_sparse.ADAPTER)
 
@@ -88,6 +91,7 @@ class Cuda(_VllmPeer):
         if target.arch == "sm_90":
             yield from flash_mla.ADAPTERS
         yield from tokenwise.COMPILED
+        yield routers.adapter(target)
 
 
 class DeepGemm(_VllmPeer):
@@ -99,7 +103,15 @@ class DeepGemm(_VllmPeer):
 class Marlin(_VllmPeer):
     def adapters(self) -> Iterator[Adapter]:
         require_gpu("NVIDIA")
-        yield marlin_linear.ADAPTER
+        yield from (marlin_linear.ADAPTER, moe.MARLIN)
+
+
+class TritonKernels(_VllmPeer):
+    """OpenAI's triton_kernels, which vLLM ships and serves gpt-oss with."""
+
+    def adapters(self) -> Iterator[Adapter]:
+        require_gpu()
+        yield moe.TRITON_KERNELS
 
 
 class Rocm(_VllmPeer):
