@@ -33,7 +33,7 @@ class ExpertsCase(ServingCase, frozen=True, kw_only=True):
     expert_map: Literal["range", "scattered"] | None = None
     cards: int = 3  # among which a map shares the experts out
     dropped: bool = False  # whether some ids of real rows are -1
-    # What holds NaN though it is used: every third token, or the first expert. Other rows must hold.
+    # What holds NaN though it is used: every third token, or the first expert.
     spoiled: Literal["tokens", "expert"] | None = None
     pattern: Literal["lattice", "climbing", "selector", "normal"] = "lattice"
     # These four are for the last two patterns.
@@ -43,6 +43,7 @@ class ExpertsCase(ServingCase, frozen=True, kw_only=True):
     subnormal_scales: bool = False  # whether some of NVFP4's are subnormal or 0
     far: Literal["gate_up", "down", "scales", "x", "out"] = "gate_up"  # what reaches huge offsets
     first_expert: int = 0  # so many come before these, in memory that nothing touches
+    unpacked: bool = False  # whether the planner is told that there are no FP4 matrix units
     # None leaves these to the backend's scope. A size grows to whole blocks of the format.
     hidden: int | None = None
     width: int | None = None

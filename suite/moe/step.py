@@ -4,6 +4,7 @@ from dataclasses import replace
 from functools import partial
 
 import torch
+from msgspec import structs
 
 from infercts import Planning
 from infercts.harness.cases.checks import Mismatch, assert_within
@@ -84,6 +85,8 @@ def place_layer(stage, problem):
 
 def experts_steps(stage, problem, context):
     layer = packed(context, place_layer(stage, problem))
+    if problem.case.unpacked:
+        context = replace(context, target=structs.replace(context.target, fp4_dot="unpacked"))
     for tokens in problem.case.tokens, *problem.case.prefixes:
         yield ExpertsStep(stage, problem, context, layer, tokens)
 

@@ -92,7 +92,6 @@ def test_sums_are_kept_in_fp32(rig, sizes, format):
         "one-token": NEAR.but(tokens=1, off=(Condition.PADDING,)),
         "one-expert": NEAR.but(experts=1, chosen=1),
         "all-are-chosen": NEAR.but(chosen=4),
-        "all-choose-alike": NEAR.but(tokens=40, load="same"),
         "22-choices": NEAR.but(tokens=2, experts=24, chosen=22),
         "zero-and-negative-weights": NEAR.but(pattern="selector", signed_weights=True),
         "nothing-on-this-card": NEAR.but(expert_map="range", load="elsewhere"),
@@ -105,6 +104,24 @@ def test_sums_are_kept_in_fp32(rig, sizes, format):
 )
 def test_choices(rig, case):
     check(rig, EXPERTS, case)
+
+
+@each_main_format
+def test_all_tokens_choose_alike(rig, format):
+    check(rig, EXPERTS, NEAR.but(format=format, tokens=55, experts=3, chosen=1, load="same"))
+
+
+@pytest.mark.parametrize("format", ["mxfp4", "nvfp4"])
+@named(
+    "case",
+    {
+        "lattice": Case(tokens=40, experts=2, chosen=1, load="same", bias=True),
+        "selector": SELECTOR,
+        "odd-strides": Case(tokens=3, experts=2, also=(Condition.ODD_STRIDES,)),
+    },
+)
+def test_fp4_planned_for_a_card_with_no_fp4_units(rig, case, format):
+    check(rig, EXPERTS, case.but(format=format, unpacked=True))
 
 
 @each_format

@@ -99,5 +99,8 @@ def test_builtin_kernels_spill_in_no_loop_and_use_fp4_units(name):
     builds, error, _ = build_in_subprocess(partial(drive, "builtin", target, [*FAMILIES]), target)
     assert not error
     assert [build for build in builds if build.spills_in_loop] == []
+    of_experts = [build.matrix for build in builds if build.kernel == "multiply"]
+    assert all(of_experts)
+    assert any(map(multiplies_fp4_natively, of_experts)) == (name in ("sm120", "cdna4"))
     native = {multiplies_fp4_natively(build.matrix) for build in builds if build.kernel == "score"}
     assert native == {name in ("sm120", "cdna4")}

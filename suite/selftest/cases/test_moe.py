@@ -1,4 +1,4 @@
-"""The oracles of routing and experts agree with `transformers`; their bounds hold, and are narrow."""
+"""The oracles of routing and experts agree with `transformers`, and their bounds are right."""
 
 from dataclasses import replace
 from types import SimpleNamespace

@@ -1,4 +1,4 @@
-"""The adapters of experts, with plain torch reading each library's layout in place of its kernel."""
+"""The adapters of experts, with plain torch reading each library's layout for its kernel."""
 
 from dataclasses import replace
 from types import SimpleNamespace

@@ -79,17 +79,12 @@ def _multiply(a: Tensor, layer: Experts, plan: Plan, *, gated: bool) -> None:
 
     w = matrix if isinstance(matrix, Tensor) else matrix.values
     factors = matrix.factors if isinstance(matrix, Packed) else None
-    stride_step = w.stride(2) * tiles.depth // (2 if isinstance(matrix, Packed) else 1)
-    strides = (*w.stride(), stride_step)
-    if isinstance(matrix, Packed) and matrix.tiled is not None:
-        w = matrix.tiled
-        strides = w.stride(0), w.stride(2), 1, w.stride(1)
     # Unpacked weights leave h in their own order, whose last step has gaps.
     covered = out.shape[1] if gated and plan.kind == "unpacked" else size
     blocks, glu = ceil_div(covered * (1 + gated), tiles.units), layer.glu
     multiply[(len(plan.slot_experts) * blocks,)](
         a, *a.stride(), a_scales, a_scales.stride(0), pairs_per_row,
-        w, *strides, size, depth, *_scales(matrix, any_fp32),
+        w, *w.stride(), size, depth, *_scales(matrix, any_fp32),
         *_optional(factors, 1, any_fp32), input_scale, int(static is not None),
         *_optional(bias, 2, plan.results), plan.slot_experts, plan.slot_pairs,
         len(plan.slot_experts), out, out.stride(0),
@@ -97,7 +92,7 @@ def _multiply(a: Tensor, layer: Experts, plan: Plan, *, gated: bool) -> None:
         KIND=plan.kind, BLOCK=plan.block, ALIGNED=plan.is_aligned,
         UNITS=tiles.units, TOKENS=tiles.tokens, EXTRA=tiles.extra, DEPTH=tiles.depth,
         WARPS=tiles.warps, STAGES=tiles.stages, num_warps=tiles.warps, num_stages=tiles.stages,
-        BAND=tiles.band, **launch_options(tiles.registers),
+        **launch_options(tiles.registers),
     )  # fmt: skip
 
 

@@ -21,6 +21,15 @@ def _local_experts(ids, mask, expert_map, stride_map, has_map):
     return expert
 
 
+@triton.jit
+def _experts_of(pair, pairs, choices):
+    ids, stride_token, stride_choice, expert_map, stride_map, has_map, chosen = choices
+    places = pair * stride_choice
+    if stride_token != chosen * stride_choice:  # a division costs more than all the rest
+        places += pair // chosen * (stride_token - chosen * stride_choice)
+    return _local_experts(ids + places, pair < pairs, expert_map, stride_map, has_map)
+
+
 @triton.jit(do_not_specialize=f"ids expert_map {_CHOICES} pairs slots rows per_slot spare".split())
 def group(
     ids, stride_ids_token: tl.int64, stride_ids_choice: tl.int64, expert_map, stride_map, has_map,
@@ -34,11 +43,10 @@ def group(
     """
     follow_previous_kernel(HOPPER)
     own, offs = tl.program_id(0), tl.arange(0, BLOCK)
+    choices = ids, stride_ids_token, stride_ids_choice, expert_map, stride_map, has_map, chosen
     counts = tl.zeros([BLOCK], tl.int32)
     for first in range(0, pairs, BLOCK):
-        pair = first + offs
-        choice = ids + pair // chosen * stride_ids_token + pair % chosen * stride_ids_choice
-        expert = _local_experts(choice, pair < pairs, expert_map, stride_map, has_map)
+        expert = _experts_of(first + offs, pairs, choices)
         counts += ((expert >= 0) & (expert < own)).to(tl.int32)
     before = tl.sum(counts)
     first_slot = before // per_slot + own * spare
@@ -47,8 +55,7 @@ def group(
     count = 0
     for first in range(0, pairs, BLOCK):
         pair = first + offs
-        choice = ids + pair // chosen * stride_ids_token + pair % chosen * stride_ids_choice
-        is_own = _local_experts(choice, pair < pairs, expert_map, stride_map, has_map) == own
+        is_own = _experts_of(pair, pairs, choices) == own
         tl.store(slot_pairs + count + tl.cumsum(is_own.to(tl.int32)) - 1, pair, is_own)
         count += tl.sum(is_own.to(tl.int32))
     used = tl.cdiv(count, rows)

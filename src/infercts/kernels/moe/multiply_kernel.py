@@ -17,6 +17,8 @@ from infercts.kernels.moe.fp4_kernel import (
     unpacked,
 )
 
+_BAND = tl.constexpr(8)  # slots whose programs run together, and share weights in the cache
+
 
 @triton.jit
 def _whole_vectors(count, pointer):
@@ -73,7 +75,7 @@ def _add_product(
     tile = tl.load(a[None, :] + (step * STEP + column) * stride_a_column, mask, other=0.0)
     if KIND == "fp8":  # each 128 columns have their own scales, and reach the sum in fp32
         scales = _load_once(a_scales + step, is_real, WARPS)
-        total += tl.dot(weights, tile) * (weight_scales[:, None] * scales[None, :])
+        total += tl.dot(weights, tile) * weight_scales[:, None] * scales[None, :]
     elif KIND == "scaled":
         group = step * (DEPTH // BLOCK) + tl.arange(0, DEPTH // BLOCK)[None, :]
         scales = tl.load(a_scales[:, None] + group, is_real[:, None], other=0.0)
@@ -105,7 +107,7 @@ def _store(total, out, is_real, block, size, stride_out, gated, glu, KIND: tl.co
 @triton.jit(
     do_not_specialize=[
         *("stride_a", "stride_a_column", "stride_a_scales", "pairs_per_row"),
-        *("stride_w_expert", "stride_w_row", "stride_w_column", "stride_w_step", "size", "depth"),
+        *("stride_w_expert", "stride_w_row", "stride_w_column", "size", "depth"),
         *("scales", "stride_scales_expert", "stride_scales_row", "stride_scales_step", "row_shift"),
         *("factors", "stride_factors", "input_scale", "has_factors", "has_input_scale"),
         *("bias", "stride_bias_expert", "stride_bias_row", "has_bias", "slots", "gated"),
@@ -113,8 +115,7 @@ def _store(total, out, is_real, block, size, stride_out, gated, glu, KIND: tl.co
 )
 def multiply(
     a, stride_a: tl.int64, stride_a_column: tl.int64, a_scales, stride_a_scales, pairs_per_row,
-    w, stride_w_expert: tl.int64, stride_w_row: tl.int64, stride_w_column: tl.int64,
-    stride_w_step: tl.int64, size, depth,
+    w, stride_w_expert: tl.int64, stride_w_row: tl.int64, stride_w_column: tl.int64, size, depth,
     scales, stride_scales_expert: tl.int64, stride_scales_row: tl.int64,
     stride_scales_step: tl.int64, row_shift,
     factors, stride_factors: tl.int64, has_factors, input_scale, has_input_scale,
@@ -122,7 +123,7 @@ def multiply(
     slot_experts, slot_pairs, slots, out, stride_out, gated, alpha, beta, limit,
     KIND: tl.constexpr, BLOCK: tl.constexpr, ALIGNED: tl.constexpr,
     UNITS: tl.constexpr, TOKENS: tl.constexpr, EXTRA: tl.constexpr, DEPTH: tl.constexpr,
-    WARPS: tl.constexpr, STAGES: tl.constexpr, HOPPER: tl.constexpr, BAND: tl.constexpr
+    WARPS: tl.constexpr, STAGES: tl.constexpr, HOPPER: tl.constexpr,
 ):  # fmt: skip
     """A program multiplies UNITS rows of one expert's matrix by one slot's TOKENS + EXTRA pairs.
 
@@ -137,11 +138,9 @@ def multiply(
     if ALIGNED:
         stride_w_expert, stride_w_column = _whole_vectors(stride_w_expert, w), 1
         stride_w_row, stored = _whole_vectors(stride_w_row, w), _whole_vectors(stored, w)
-        stride_w_step = _whole_vectors(stride_w_step, w)
-    # Programs that run together share weights and tokens in the cache.
     blocks = tl.num_programs(0) // slots
-    first_slot = tl.program_id(0) // (BAND * blocks) * BAND
-    in_band, band = tl.program_id(0) % (BAND * blocks), tl.minimum(BAND, slots - first_slot)
+    first_slot = tl.program_id(0) // (_BAND * blocks) * _BAND
+    in_band, band = tl.program_id(0) % (_BAND * blocks), tl.minimum(_BAND, slots - first_slot)
     slot, block = first_slot + in_band % band, in_band // band
     follow_previous_kernel(HOPPER)
     expert = tl.load(slot_experts + slot)
@@ -167,7 +166,7 @@ def multiply(
         more_total = tl.zeros([UNITS, EXTRA], tl.float32)
 
     for step in tl.range(0, tl.cdiv(stored, STEP), num_stages=STAGES):
-        starts, left = w + step * stride_w_step, stored - step * STEP
+        starts, left = w + step * STEP * stride_w_column, stored - step * STEP
         if KIND == "unpacked":
             weights = _load_words(starts, stride_w_column, left, ALIGNED)
         else:

@@ -18,7 +18,6 @@ _E8M0_ONE = 127
 class Packed(Quantized):
     words: Tensor = field(kw_only=True)  # int32 [E, words, N]: each has four of a row's scales
     factors: Tensor = field(kw_only=True)  # fp32 [E], on all of an expert's scales in `words`
-    tiled: Tensor | None = None
 
 
 def pack_experts(layer: Experts) -> Experts:

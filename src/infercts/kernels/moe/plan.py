@@ -1,7 +1,6 @@
 """A step's tiles and scratch, from its shapes and the target. No tensor's contents are read."""
 
 from dataclasses import dataclass
-from typing import Any, Literal
 
 import torch
 from torch import Tensor
@@ -9,30 +8,14 @@ from torch import Tensor
 from infercts.kernels.arguments import ceil_div
 from infercts.kernels.device import active_target
 from infercts.kernels.moe.packing import STEP
+from infercts.kernels.moe.tiles import MOST_UNITS, Kind, Tiles, tiles_for
 from infercts.kernels.moe.validate import check_step, storage_of
 from infercts.protocol import Allocator, Planning
 from infercts.protocol.matmul import FORMATS
 from infercts.protocol.moe import Experts
 from infercts.targets import Target
 
-Kind = Literal["plain", "fp8", "scaled", "unpacked"]
-_WIDEST_TILE, _VECTOR_BYTES = 256, 16
-
-
-@dataclass(frozen=True)
-class Tiles:
-    units: int  # rows of an expert's matrix
-    tokens: int
-    extra: int  # further tokens, so that a slot's size need not be a power of two
-    depth: int
-    warps: int
-    stages: int
-    band: int = 8
-    registers: int = 0
-
-    @property
-    def rows(self) -> int:
-        return self.tokens + self.extra
+_VECTOR_BYTES = 16
 
 
 @dataclass(frozen=True)
@@ -72,18 +55,16 @@ def shapes_of(x: Tensor, layer: Experts, ids: Tensor) -> tuple[object, ...]:
 
 
 def make_plan(
-    x: Tensor,
-    layer: Experts,
-    ids: Tensor,
-    target: Target | None,
-    allocate: Allocator,
-    tiles: Any = None,
+    x: Tensor, layer: Experts, ids: Tensor, target: Target | None, allocate: Allocator
 ) -> Plan:
     (experts, hidden, width), pairs = layer.down.shape, ids.numel()
     kind, block = _kind(layer, target)
     among = experts if layer.expert_map is None else max(len(layer.expert_map), 1)
     is_aligned = _all_aligned(x, layer)
-    up, down = tiles or [_tiles(kind, pairs / among, is_aligned, target)] * 2
+    up, down = (
+        tiles_for(kind, pairs / among, min(pairs, experts) * rows, is_aligned, target)
+        for rows in (2 * width, hidden)
+    )
     slots = min(pairs, pairs // up.rows + experts)
 
     def prepared(rows: int, size: int) -> Prepared | None:
@@ -109,7 +90,7 @@ def make_plan(
         slot_experts=allocate((slots,), torch.int32),
         slot_pairs=allocate((slots, up.rows), torch.int32),
         h=padded(width, STEP, torch.bfloat16 if kind == "unpacked" else x.dtype),
-        results=padded(hidden, _WIDEST_TILE, x.dtype),
+        results=padded(hidden, MOST_UNITS, x.dtype),
         prepared_x=prepared(len(x), hidden),
         prepared_h=None if kind == "unpacked" else prepared(pairs, width),
     )
@@ -127,21 +108,6 @@ def _kind(layer: Experts, target: Target | None) -> tuple[Kind, int]:
         is_native &= target is not None and not target.is_amd and str(runs_on).startswith("12")
         is_native &= layer.input_scales is not None
     return "scaled" if is_native else "unpacked", form.columns
-
-
-def _tiles(kind: Kind, expected: float, is_aligned: bool, target: Target | None) -> Tiles:
-    """`expected` is the rows that an expert gets if all get equally many."""
-    depth = 64 if kind == "plain" else STEP
-    if not is_aligned:  # each element then has its own address, which takes registers
-        return Tiles(64, 16, 0, depth, 4, 2)
-    if target is None or target.arch != "sm_90":
-        tokens = 16 if expected <= 10 else 32 if expected <= 24 else 64
-        return Tiles(64, tokens, 0, depth, 4, 2 if target is None or target.is_amd else 3)
-    if expected <= 10:
-        return Tiles(128 if kind == "unpacked" else 64, 16, 0, STEP, 4, 4)
-    if kind == "plain" and expected > 80:
-        return Tiles(256, 128, 0, depth, 8, 4)
-    return Tiles(128, 64, 0, depth, 4, 3)
 
 
 def _is_aligned(tensor: Tensor) -> bool:
