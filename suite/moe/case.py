@@ -64,6 +64,13 @@ class ExpertsCase(ServingCase, frozen=True, kw_only=True):
         tiles += self.tokens + self.experts + self.first_expert
         return tiles * (1 + len(self.prefixes)) > _MOST_INTERPRETED_TILES
 
+    @property
+    def cost(self):
+        """The elements of its largest tensor, and its oracle's products, for `--cases`."""
+        weights, pairs = 2 * self.width * self.hidden, self.tokens * self.chosen
+        rows = self.tokens * max(self.experts * self.cards, self.chosen * (self.hidden + self.width))
+        return max((self.experts + self.first_expert) * weights, rows), 2 * pairs * weights
+
     def unavailable_on(self, target):
         lacks = self.format.startswith("fp8") and target.fp8 is None
         return f"{target.arch} has no fp8" if lacks else None

@@ -57,6 +57,10 @@ class RouteCase(ServingCase, frozen=True, kw_only=True):
     def is_large(self):
         return self.tokens * self.chosen > 1000
 
+    @property
+    def cost(self):
+        return self.tokens * max(self.experts, self.groups**2), 0
+
     def settled(self, context):
         scope = context.scope
         scores = [x for x in SCORES if x not in scope.without] or SCORES
