@@ -101,6 +101,10 @@ def _check_queries(q: Tensor, scoring: Scoring) -> Operands:
         require(is_scalar, "k_descale must be a tensor of one element, or None")
         operands.check("k_descale", descale.view(1), "one", _FP32)
     require(
+        scoring.chunk is None and scoring.q_descale is None,
+        "latent attention takes no chunk and no q_descale",
+    )
+    require(
         scoring.v_descale is None or scoring.v_descale is descale,
         "a key is its own value, so v_descale must be None or k_descale itself",
     )
