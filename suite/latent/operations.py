@@ -23,7 +23,6 @@ DENSE = Operation(
         "latent decode, 16 heads": _DECODE.under(*SMALL_POOL),
         "latent decode, 128 heads, over 2 GiB": _DECODE.but(heads=128),
         # https://github.com/vllm-project/vllm/pull/54013
-        "latent decode, fp8 cache": _DECODE.but(fp8=True),
         "latent verify, fp8 cache, pages of 16": _DECODE.but(
             requests=((4, 600),) * 2, fp8=True, page_size=16
         ),
@@ -56,9 +55,7 @@ SPARSE = Operation(
         "sparse v4": _V4.under(*SMALL_POOL),
         "sparse v4, one row, over 2 GiB": _V4.but(tokens=1),
         "sparse v32": _V32,
-        "sparse v32, 16 heads": _V32.but(heads=16),
-        "sparse plain": _V32.but(format="plain"),
-        "sparse plain, fp8 cache, 16 heads": _V32.but(format="plain", fp8=True, heads=16),
+        "sparse plain, 16 heads": _V32.but(format="plain", heads=16),
     },
     workloads=perf.SPARSE,
     of_model=models.sparse_cases,

@@ -23,7 +23,7 @@ pytestmark = pytest.mark.selftest
 
 @pytest.mark.slow
 def test_dense_oracle_is_deepseek_v3s_attention():
-    """The model expands each latent to a key and a value for every head. Engines fold that into q."""
+    """The model expands a latent to a key and a value for each head. Engines fold that into q."""
     modeling = pytest.importorskip("transformers.models.deepseek_v3.modeling_deepseek_v3")
     heads, draws = 3, Draws(0)
     config = modeling.DeepseekV3Config(

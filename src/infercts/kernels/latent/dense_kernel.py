@@ -74,8 +74,8 @@ def attend_dense(
     starts, stride_starts, seq_lens, stride_seq_lens, requests,
     table, stride_table_request, stride_table_page, page_size, reciprocal, shift,
     scale, descale, window, softcap, heads, block_heads,
-    ROWS: tl.constexpr, KEYS: tl.constexpr, EDGES: tl.constexpr, TURNED: tl.constexpr,
-    APART: tl.constexpr, HOPPER: tl.constexpr, ALIGNED: tl.constexpr,
+    ROWS: tl.constexpr, KEYS: tl.constexpr, EDGES: tl.constexpr,
+    HOPPER: tl.constexpr, ALIGNED: tl.constexpr,
 ):  # fmt: skip
     """For each token, `cuts` gets its first part's row in the scratch, and its count of parts.
 
@@ -123,7 +123,7 @@ def attend_dense(
             end_tile = tl.minimum(first_key // KEYS + reached - SET_UP, tl.cdiv(end_key, KEYS))
             pages = table + tl.cast(request, tl.int64) * stride_table_request
 
-            maximum, weights, totals = softmax.begin(ROWS, KEYS, EDGES, TURNED)
+            maximum, weights, totals = softmax.begin(ROWS, KEYS, EDGES)
             for tile in tl.range(first_tile, end_tile, disable_licm=True):
                 key = tile * KEYS + tl.arange(0, KEYS)
                 mask_key = key < end_key
@@ -141,7 +141,7 @@ def attend_dense(
                     entry = (key - column * page_size).to(tl.int64)
                     rows = cache + page.to(tl.int64) * cache_strides[0] + entry * cache_strides[1]
                 keys = load_pieces(rows, mask_key, cache_strides[2], q.dtype.element_ty, EDGES)
-                score = softmax.scores(queries, keys, scale, TURNED, APART)
+                score = softmax.scores(queries, keys, scale)
                 if window is not None:
                     if softcap > 0:
                         score = _capped(score, softcap)
@@ -149,9 +149,7 @@ def attend_dense(
                     score = tl.where(is_near, score, float("-inf"))
                 if (tile + 1) * KEYS > first_position:
                     score = tl.where(key[None, :] <= position[:, None], score, float("-inf"))
-                maximum, weights, totals = softmax.advance(
-                    maximum, weights, totals, score, keys, TURNED
-                )
+                maximum, weights, totals = softmax.advance(maximum, weights, totals, score, keys)
 
             # A share has two slots of scratch: for the task that it continues, and one it begins.
             slot = 2 * tl.program_id(1) + (skipped == 0)
@@ -163,6 +161,6 @@ def attend_dense(
                 tl.store(cuts + 2 * token + 1, parts, mask_row & (head == 0))
             softmax.finish(
                 maximum, weights, totals, descale, token, head, mask_row, is_whole, part_row,
-                out, out_strides, extras, partial, statistics, EDGES, TURNED,
+                out, out_strides, extras, partial, statistics, EDGES,
             )  # fmt: skip
         place += tasks.to(tl.int64) * each

@@ -11,6 +11,18 @@ import triton.language as tl
 
 
 @triton.jit
+def opaque(tile):
+    """The tile itself, behind a branch that LLVM removes and Triton's layout passes cannot cross.
+
+    Without it, Triton dequantises a key again for each product, and gives every warp the whole of
+    a product that feeds another.
+    """
+    if tl.program_id(0) < 0:
+        tile += tile
+    return tile
+
+
+@triton.jit
 def divide(numbers, reciprocal, shift):
     """By a size that `tiles.divisor` has prepared. The numbers must not be negative."""
     doubled = tl.cast(numbers, tl.uint32) << 1
@@ -32,7 +44,7 @@ def load_pieces(rows, mask, stride, dtype: tl.constexpr, EDGES: tl.constexpr):
     for i in tl.static_range(len(EDGES) - 1):
         piece = _columns(rows, mask, EDGES[i], EDGES[i + 1], stride)
         if piece.dtype != dtype:
-            piece = piece.to(tl.float32).to(dtype)  # Hopper's way through fp16 is slower
+            piece = opaque(piece.to(tl.float32).to(dtype))  # the way through fp16 is slower
         pieces += (piece,)
     return pieces
 
@@ -50,7 +62,7 @@ def load_v32(page, entry, mask, EDGES: tl.constexpr):
     for i in tl.static_range(4):
         codes = _columns(_as(rows, tl.float8e4nv), mask, EDGES[i], EDGES[i + 1])
         scale = tl.load(_as(rows + 512, tl.float32) + i, mask=mask, other=0.0)
-        pieces += ((codes.to(tl.float32) * scale[:, None]).to(tl.bfloat16),)
+        pieces += (opaque((codes.to(tl.float32) * scale[:, None]).to(tl.bfloat16)),)
     return pieces + (_columns(_as(rows + 528, tl.bfloat16), mask, 0, 64),)
 
 
@@ -65,6 +77,6 @@ def load_v4(page, entry, entries, mask, EDGES: tl.constexpr):
         word = tl.load(words + EDGES[i] // 256, mask=mask, other=0)
         byte = tl.arange(EDGES[i], EDGES[i + 1]) // 64 % 4
         exponent = (word[:, None] >> (8 * byte).to(tl.uint32)[None, :]) & 0xFF
-        scale = (exponent << 23).to(tl.float32, bitcast=True)
-        pieces += ((codes.to(tl.float32) * scale).to(tl.bfloat16),)
+        scale = (exponent << 23).to(tl.float32, bitcast=True)  # 2^-127 becomes 0
+        pieces += (opaque((codes.to(tl.float32) * scale).to(tl.bfloat16)),)
     return pieces + (_columns(_as(rows + 448, tl.bfloat16), mask, 0, 64),)

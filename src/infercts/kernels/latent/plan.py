@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from infercts.kernels.arguments import ceil_div, require_count
-from infercts.kernels.latent.tiles import SET_UP_TILES, Tiles, tiles_for
+from infercts.kernels.latent.tiles import FEWEST_ROWS, SET_UP_TILES, Tiles, tiles_for
 from infercts.kernels.latent.validate import check_dense, check_sparse
 from infercts.protocol import AttentionBatch, Keys, Planning, Scoring
 from infercts.protocol.latent import VALUE_SIZE
@@ -43,7 +43,7 @@ def plan_latent(
     tiles = tiles_for(min(batch.max_query_len, tokens) * heads, "plain", q, cache, target)
     block_tokens, made_for = max(1, tiles.rows // heads), signature("dense", q, cache)
     tasks = min(tokens, tokens // block_tokens + requests)
-    programs = target.compute_units * tiles.programs_per_unit if target else _UNPLANNED_SHARES
+    programs = target.compute_units if target else _UNPLANNED_SHARES
     shares = max(1, programs // ceil_div(heads, tiles.rows))
     key_tiles = ceil_div(min(batch.max_seq_len, scoring.window or batch.max_seq_len), tiles.keys)
     if planning is None or splits == 1 or (splits is None and key_tiles <= SET_UP_TILES):
@@ -68,8 +68,9 @@ def plan_sparse(
     target = planning.target
     tiles = tiles_for(heads, format, q, cache, target)
     key_tiles = sum(ceil_div(source.slots.shape[1], tiles.keys) for source in sources)
-    programs = target.compute_units * tiles.programs_per_unit
-    filling = programs // max(1, tokens * ceil_div(heads, tiles.rows))
+    if tokens * ceil_div(heads, FEWEST_ROWS) * key_tiles <= target.compute_units:
+        tiles = tiles_for(FEWEST_ROWS, format, q, cache, target)  # it has as many keys
+    filling = target.compute_units // max(1, tokens * ceil_div(heads, tiles.rows))
     parts = min(_splits(planning) or filling, key_tiles)
     if parts <= 1:
         return Plan(made_for, tiles)

@@ -3,47 +3,39 @@
 """The running softmax of one block of rows, which dense and sparse attention share.
 
 Its state is each row's largest score, in units of log2; the weights summed over tiles, but not yet
-over a tile's keys; and the weighted values, in the pieces of a key. With TURNED the products are
-transposed, so that keys and columns fill Hopper's 64-row instruction however few the rows are.
+over a tile's keys; and the weighted values, in the pieces of a key.
 """
 
 import triton
 import triton.language as tl
+
+from infercts.kernels.latent.keys_kernel import opaque
 
 LOG2_E = tl.constexpr(1.4426950408889634)
 VALUE_SIZE = tl.constexpr(512)
 
 
 @triton.jit
-def begin(ROWS: tl.constexpr, KEYS: tl.constexpr, EDGES: tl.constexpr, TURNED: tl.constexpr):
+def begin(ROWS: tl.constexpr, KEYS: tl.constexpr, EDGES: tl.constexpr):
     totals = ()
     for i in tl.static_range(len(EDGES) - 1):
         if EDGES[i] < VALUE_SIZE:
-            total = tl.full([ROWS, EDGES[i + 1] - EDGES[i]], 0, tl.float32)
-            totals += (tl.trans(total) if TURNED else total,)
+            totals += (tl.full([ROWS, EDGES[i + 1] - EDGES[i]], 0, tl.float32),)
     weights = tl.full([ROWS, KEYS], 0, tl.float32)
     return tl.full([ROWS], float("-inf"), tl.float32), weights, totals
 
 
 @triton.jit
-def scores(queries, keys, scale, TURNED: tl.constexpr, APART: tl.constexpr):
-    """[rows, keys]. With APART no product feeds another, so Triton shares each among all warps."""
-    score = None
-    for i in tl.static_range(len(keys)):
-        left, right = (keys[i], queries[i]) if TURNED else (queries[i], keys[i])
-        if not APART:
-            score = tl.dot(left, tl.trans(right), score)
-        elif i == 0:
-            score = tl.dot(left, tl.trans(right)) * scale
-        else:
-            score += tl.dot(left, tl.trans(right)) * scale
-    if not APART:
-        score *= scale
-    return tl.trans(score) if TURNED else score
+def scores(queries, keys, scale):
+    """Each piece's product is scaled before it is added, so that none feeds the next."""
+    score = tl.dot(queries[0], tl.trans(keys[0])) * scale
+    for i in tl.static_range(1, len(keys)):
+        score += tl.dot(queries[i], tl.trans(keys[i])) * scale
+    return opaque(score)
 
 
 @triton.jit
-def advance(maximum, weights, totals, score, keys, TURNED: tl.constexpr):
+def advance(maximum, weights, totals, score, keys):
     raised = tl.maximum(maximum, tl.max(score, 1))
     shift = tl.where(raised > float("-inf"), raised, 0.0)  # -inf - -inf would be NaN
     weight = tl.exp2(score - shift[:, None])
@@ -52,19 +44,14 @@ def advance(maximum, weights, totals, score, keys, TURNED: tl.constexpr):
     sums = ()
     # Last piece first: if v4's rotary product ends the loop, ptxas serialises all the others.
     for i in tl.static_range(len(totals) - 1, -1, -1):
-        if TURNED:
-            sums = (
-                tl.dot(tl.trans(keys[i]), tl.trans(rounded), totals[i] * decay[None, :]),
-            ) + sums
-        else:
-            sums = (tl.dot(rounded, keys[i], totals[i] * decay[:, None]),) + sums
+        sums = (tl.dot(rounded, keys[i], totals[i] * decay[:, None]),) + sums
     return raised, weights * decay[:, None] + weight, sums
 
 
 @triton.jit
-def _store(rows, stride, mask, totals, factor, EDGES: tl.constexpr, TURNED: tl.constexpr):
+def _store(rows, stride, mask, totals, factor, EDGES: tl.constexpr):
     for i in tl.static_range(len(totals)):
-        total = (tl.trans(totals[i]) if TURNED else totals[i]) * factor[:, None]
+        total = totals[i] * factor[:, None]
         offs = tl.arange(EDGES[i], EDGES[i + 1]).to(tl.int64) * stride
         tl.store(rows[:, None] + offs[None, :], total.to(rows.dtype.element_ty), mask=mask[:, None])
 
@@ -85,16 +72,16 @@ def conclude(maximum, exp_sum, token, head, mask, extras):
 @triton.jit
 def finish(
     maximum, weights, totals, descale, token, head, mask, is_whole, part_row,
-    out, out_strides, extras, partial, statistics, EDGES: tl.constexpr, TURNED: tl.constexpr,
+    out, out_strides, extras, partial, statistics, EDGES: tl.constexpr,
 ):  # fmt: skip
     """Writes the rows' results if they have seen all their keys, and else a part for the merge."""
     exp_sum = tl.sum(weights, 1)
     if is_whole:
         factor = conclude(maximum, exp_sum, token, head, mask, extras) * descale
         rows = out + token * out_strides[0] + head * out_strides[1]
-        _store(rows, out_strides[2], mask, totals, factor, EDGES, TURNED)
+        _store(rows, out_strides[2], mask, totals, factor, EDGES)
     else:
         tl.store(statistics + 2 * part_row, maximum, mask=mask)
         tl.store(statistics + 2 * part_row + 1, exp_sum, mask=mask)
         factor = tl.full(maximum.shape, 1, tl.float32) * descale
-        _store(partial + part_row * VALUE_SIZE, 1, mask, totals, factor, EDGES, TURNED)
+        _store(partial + part_row * VALUE_SIZE, 1, mask, totals, factor, EDGES)

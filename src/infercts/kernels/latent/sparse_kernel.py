@@ -32,7 +32,7 @@ def attend_sparse(
     b_slots, b_stride_slots_token, b_stride_slots_key, b_k, b_lengths, b_stride_lengths,
     scale, descale, heads, parts,
     FORMAT: tl.constexpr, ROWS: tl.constexpr, KEYS: tl.constexpr, EDGES: tl.constexpr,
-    TURNED: tl.constexpr, APART: tl.constexpr, HOPPER: tl.constexpr,
+    HOPPER: tl.constexpr,
 ):  # fmt: skip
     """One loop runs over both sources, so that loading never stops between them."""
     follow_previous_kernel(HOPPER)
@@ -51,7 +51,7 @@ def attend_sparse(
 
     a_tiles = tl.cdiv(a_length, KEYS)
     tiles, part = a_tiles + tl.cdiv(b_length, KEYS), tl.program_id(1)
-    maximum, weights, totals = softmax.begin(ROWS, KEYS, EDGES, TURNED)
+    maximum, weights, totals = softmax.begin(ROWS, KEYS, EDGES)
     for tile in tl.range(tiles * part // parts, tiles * (part + 1) // parts, disable_licm=True):
         in_a = tile < a_tiles
         listed = tl.where(in_a, tile, tile - a_tiles) * KEYS + tl.arange(0, KEYS)
@@ -75,17 +75,13 @@ def attend_sparse(
             rows = page + entry.to(tl.int64) * tl.where(in_a, a_strides[1], b_strides[1])
             stride = tl.where(in_a, a_strides[2], b_strides[2])
             keys = load_pieces(rows, visible, stride, q.dtype.element_ty, EDGES)
-        score = softmax.scores(queries, keys, scale, TURNED, APART)
-        if APART:
-            if heads > 0:
-                score = tl.where(visible[None, :], score, float("-inf"))
-        else:
-            score = tl.where(visible[None, :], score, float("-inf"))
-        maximum, weights, totals = softmax.advance(maximum, weights, totals, score, keys, TURNED)
+        score = softmax.scores(queries, keys, scale)
+        score = tl.where(visible[None, :], score, float("-inf"))
+        maximum, weights, totals = softmax.advance(maximum, weights, totals, score, keys)
 
     extras = lse, stride_lse_token, stride_lse_head, has_lse, sinks, stride_sinks, has_sinks
     part_row = (token * parts + part) * heads + head
     softmax.finish(
         maximum, weights, totals, descale, token, head, mask_row, parts == 1, part_row,
-        out, out_strides, extras, partial, statistics, EDGES, TURNED,
+        out, out_strides, extras, partial, statistics, EDGES,
     )  # fmt: skip

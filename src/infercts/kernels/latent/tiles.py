@@ -8,6 +8,8 @@ from infercts.kernels.device import active_target
 from infercts.targets import Target
 
 SET_UP_TILES = 2  # what a dense task costs besides its keys
+FEWEST_ROWS = 16
+_ROOMY_BYTES, _USUAL_BYTES = 226 * 1024, 96 * 1024  # of shared memory
 
 
 @dataclass(frozen=True)
@@ -17,40 +19,44 @@ class Tiles:
     edges: tuple[int, ...]  # the columns at which a key is cut into pieces
     warps: int
     stages: int
-    turned: bool = False
-    apart: bool = False
-    programs_per_unit: int = 1  # that a compute unit holds at once
 
     def arguments(self) -> dict[str, object]:
-        return {
-            "ROWS": self.rows,
-            "KEYS": self.keys,
-            "EDGES": self.edges,
-            "TURNED": self.turned,
-            "APART": self.apart,
-            "num_warps": self.warps,
-            "num_stages": self.stages,
-        }
+        sizes = {"ROWS": self.rows, "KEYS": self.keys, "EDGES": self.edges}
+        return sizes | {"num_warps": self.warps, "num_stages": self.stages}
+
+
+def tiles_for(rows: int, format: str, q: Tensor, cache: Tensor, target: Target | None) -> Tiles:
+    """`rows` is the most (token, head) pairs that share their keys. With no target, they fit any.
+
+    Pieces of 128 columns spread a thread over few keys, so it needs few addresses. On NVIDIA cards
+    Triton divides the stages between the slots and the keys: 3 load one tile ahead, and 5 two.
+    """
+    edges = (0, 128, 256, 384, *((448, 512) if format == "v4" else sorted({512, q.shape[2]})))
+    is_narrow = rows <= FEWEST_ROWS
+    if target is None or (not target.is_amd and target.shared_memory_bytes < _USUAL_BYTES):
+        return Tiles(FEWEST_ROWS, 16, edges, 4, 2)
+    if target.is_amd:
+        return Tiles(FEWEST_ROWS if is_narrow else 32, 32, edges, 4, 2)
+    if target.arch != "sm_90" or target.shared_memory_bytes < _ROOMY_BYTES:
+        return Tiles(FEWEST_ROWS, 32, edges, 4, 5) if is_narrow else Tiles(32, 32, edges, 8, 3)
+    if is_narrow:
+        return Tiles(FEWEST_ROWS, 64, edges, 8, 5)
+    return Tiles(64, 64, edges, 8, 3 if cache.element_size() == 2 else 5)
+
+
+def merge_tile(rows: int, most_parts: int) -> tuple[int, int, int]:
+    """The heads, parts and columns that a program merges at a time, for so many (token, head).
+
+    Few rows need many programs to fill a card. The interpreter pays for every program.
+    """
+    if active_target() is None:
+        return 16, 4, 256
+    if most_parts <= 16 or rows >= 2048:
+        return (4, 4, 512) if rows >= 512 else (1, 16, 256)
+    return (1, 32, 128) if rows > 128 else (1, 128, 32)
 
 
 def divisor(size: int) -> tuple[int, int, int]:
     """The size, and the multiplier and shift that divide a 31-bit number by it exactly."""
     shift = (size - 1).bit_length()
     return size, -(-(1 << 31 + shift) // size), shift
-
-
-def tiles_for(rows: int, format: str, q: Tensor, cache: Tensor, target: Target | None) -> Tiles:
-    """`rows` is the most (token, head) pairs that share their keys."""
-    edges = (0, 128, 256, 384, *((448, 512) if format == "v4" else sorted({512, q.shape[2]})))
-    if target is None or target.arch != "sm_90":
-        return Tiles(16, 32, edges, 4, 1)
-    if rows <= 16:
-        return Tiles(16, 64, edges, 8, 5)
-    return Tiles(64, 64, edges, 8, 3 if cache.element_size() == 2 else 5, apart=True)
-
-
-def merge_tile(rows: int, most_parts: int) -> tuple[int, int, int]:
-    """The heads, parts and columns that a program merges at a time, for so many (token, head)."""
-    if most_parts <= 16 or rows >= 2048:
-        return (4, 4, 512) if rows >= 512 or active_target() is None else (1, 16, 256)
-    return (1, 32, 128) if rows > 128 else (1, 128, 32)
