@@ -68,7 +68,9 @@ class ExpertsCase(ServingCase, frozen=True, kw_only=True):
     def cost(self):
         """The elements of its largest tensor, and its oracle's products, for `--cases`."""
         weights, pairs = 2 * self.width * self.hidden, self.tokens * self.chosen
-        rows = self.tokens * max(self.experts * self.cards, self.chosen * (self.hidden + self.width))
+        rows = self.tokens * max(
+            self.experts * self.cards, self.chosen * (self.hidden + self.width)
+        )
         return max((self.experts + self.first_expert) * weights, rows), 2 * pairs * weights
 
     def unavailable_on(self, target):
