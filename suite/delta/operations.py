@@ -72,8 +72,9 @@ DELTA_RULE = Operation(
     draw=draw_rule,
     compile_shapes={
         **{step: case.under(*SMALL_POOL) for step, case in _RULES.items()},
-        "prefill, fp16, keys of 256, over 2 GiB": _RULES["prefill"]
-        .but(dtype="float16", half_state=True, head_size=(256, 64))
+        "prefill, keys of 256": _RULES["prefill"].but(head_size=(256, 64)).under(*SMALL_POOL),
+        "verify, fp16, over 2 GiB": _RULES["verify"]
+        .but(dtype="float16", half_state=True)
         .under(*LARGE_POOL),
     },
     workloads={

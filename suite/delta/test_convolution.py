@@ -42,7 +42,7 @@ def test_whole_range_of_the_type(rig, case, dtype):
     {
         "silu-where-exp-overflows": {"silu": True, "gain": 100.0},
         "bias-alone": {"bias": True, "silu": False},
-        "qwen": {"channels": 8192, "bias": False, "silu": True},
+        "qwen": {"channels": 20_480, "bias": False, "silu": True},
         "columns-last": {"channels_last": False, "drafts": 3},
         "300-channels": {"channels": 300},
         "2-taps": {"taps": 2},

@@ -55,14 +55,21 @@ def _recurrent_tiles(keys: int, value_dim: int, state: Tensor, verifies: bool) -
     return {"ROWS": max(1, 2048 // state.element_size() // keys), "num_warps": 1}
 
 
-def _chunk_options() -> dict[str, int]:
-    return {"num_warps": 4, **hopper.launch_options()}
+def _chunk_warps(keys: int) -> int:
+    """On CDNA, more than four would each get half as many registers."""
+    return 8 if keys > 128 and not is_cdna() else 4
+
+
+def _chunk_options(keys: int) -> dict[str, int]:
+    return {"num_warps": _chunk_warps(keys), **hopper.launch_options()}
 
 
 def _scan_tiles(keys: int, value_dim: int, heads: int) -> dict[str, int]:
-    rows = 32 if active_target() else min(128, max(_LEAST_DOT, power_of_two_above(value_dim)))
+    rows = 32 if keys <= 128 else _LEAST_DOT
+    if active_target() is None:
+        rows = min(128, max(_LEAST_DOT, power_of_two_above(value_dim)))
     stages = 1 if is_cdna() or keys > 128 else 3 if hopper.is_active() else 2
-    return {"ROWS": rows, "STAGES": stages, "num_warps": 4}
+    return {"ROWS": rows, "STAGES": stages, "num_warps": _chunk_warps(keys)}
 
 
 def delta_rule(
@@ -94,7 +101,7 @@ def delta_rule(
     )
     prepare_chunks[(records,)](
         *_strided(q, k, a, b, *per_head, starts), *scratch, scale, requests,
-        **sizes, TOKENS=CHUNK, **_chunk_options(),
+        **sizes, TOKENS=CHUNK, **_chunk_options(keys),
     )  # fmt: skip
     tiles = _scan_tiles(keys, value_dim, requests * heads)
     scan_chunks[(requests * heads * ceil_div(value_dim, tiles["ROWS"]),)](
