@@ -41,7 +41,8 @@ def tiles_for(rows: int, format: str, q: Tensor, cache: Tensor, target: Target |
         return Tiles(FEWEST_ROWS, 32, edges, 4, 5) if is_narrow else Tiles(32, 32, edges, 8, 3)
     if is_narrow:
         return Tiles(FEWEST_ROWS, 64, edges, 8, 5)
-    return Tiles(64, 64, edges, 8, 3 if cache.element_size() == 2 else 5)
+    fits_twice = cache.element_size() == 1 and format != "v32"  # beside its dequantised copy
+    return Tiles(64, 64, edges, 8, 5 if fits_twice else 3)
 
 
 def merge_tile(rows: int, most_parts: int) -> tuple[int, int, int]:
