@@ -134,9 +134,10 @@ class KvStep(StoreStep):
             found = whole.split([x.shape[-1] for x in parts], -1)
             return [half.view(-1, *x.shape[1:]) for half, x in zip(found, (k, v), strict=True)]
 
-        whole = self.stage.place("kv_cache", joined, layout, writable=True)
+        stage = self.stage  # a function that held the step would keep its gigabytes alive
+        whole = stage.place("kv_cache", joined, layout, writable=True)
         self.tensors["k_cache"], self.tensors["v_cache"] = halves(whole)
-        self._read = lambda: halves(self.stage.read("kv_cache"))
+        self._read = lambda: halves(stage.read("kv_cache"))
         return layout.first_row
 
     def check(self, _):

@@ -2,6 +2,7 @@
 
 import pytest
 
+from infercts.protocol import Condition
 from suite.common.drawing import DTYPES
 from suite.common.operation import check
 from suite.naming import named
@@ -48,4 +49,5 @@ def test_more_key_heads_than_query_heads(rig):
 @pytest.mark.parametrize("first", [2048, 2**15 - 150, 2**17 - 150, 2**20, 2**24])
 def test_late_positions(rig, first):
     """Past what fp16, 16 bits, a usual table and fp32 hold."""
-    check(rig, ROPE, RopeCase(first_position=first, columns=16 if first > 2**20 else None))
+    case = RopeCase(first_position=first, off=(Condition.HUGE_OFFSETS,))
+    check(rig, ROPE, case.but(columns=16) if first > 2**20 else case)

@@ -1,5 +1,7 @@
 """What every operation of the family meets: counts of tokens, layouts, and drawn cases."""
 
+from dataclasses import replace
+
 import pytest
 
 from infercts import protocol
@@ -81,6 +83,8 @@ def test_each_feature_under(rig, operation, condition):
     contract, context = protocol.OPERATIONS[operation.name], context_of(rig, operation.name)
     fields = {"tokens": 3, "also": (Condition(condition),), "off": (*UNPADDED, Condition.GRAPH)}
     features = contract.features + contract.opt_in
+    if operation.fits(ragged := operation.ragged(operation.typical), context):
+        operation = replace(operation, typical=ragged)
     cases = [operation.with_feature(feature).but(**fields) for feature in features]
     for case in [x for x in cases if operation.fits(x, context)] or cases[:1]:
         check(rig, operation, case)
