@@ -56,3 +56,34 @@
 - name: "widening in _write: x.to(tl.float32) -> x (2)"
   why: With a descale it is fp32 already. Without one, both limits are exact in its own type.
   equivalent: true
+- name: "widening in normalize: tl.load(bias + column * bias_strides[0], column < width).to(tl.float32) -> tl.load(bias + column * bias_strides[0], column < width)"
+  why: The other operand is fp32, so Triton widens this one itself.
+  equivalent: true
+- name: "widening in _turn: tl.load(table + (pairs + pair) * table_strides[1], mask).to(tl.float32) -> tl.load(table + (pairs + pair) * table_strides[1], mask)"
+  why: The other operand is fp32, so Triton widens this one itself.
+  equivalent: true
+- name: "widening in filter_logits: k.to(tl.float32) -> k"
+  why: Triton compares the count with k in fp32 anyway.
+  equivalent: true
+- name: "widening in _turn: tl.load(table + pair * table_strides[1], mask).to(tl.float32) -> tl.load(table + pair * table_strides[1], mask)"
+  why: The other operand is fp32, so Triton widens this one itself.
+  equivalent: true
+- name: "comparison in _search: middle < high -> middle <= high"
+  why: A middle that equals the upper end gives the same pivot either way.
+  equivalent: true
+- name: "widening in _turn: tl.load(second, mask).to(tl.float32) -> tl.load(second, mask)"
+  why: The other operand is fp32, so Triton widens this one itself.
+  equivalent: true
+- name: "constant in store_packed: : tl.constexpr = 127 - (<22> if V4 else  -> 23"
+  why: A group below 0.06 gets a lower floor for its scale, which the contract allows.
+- name: "mask in _search: (middle > low) & (middle < high) -> middle > low"
+  why: The middle is never above the upper end.
+  equivalent: true
+- name: "widening in _turn: tl.load(first, mask).to(tl.float32) -> tl.load(first, mask)"
+  why: The other operand is fp32, so Triton widens this one itself.
+  equivalent: true
+- name: "widening in normalize: tl.load(residual, mask, other=0.0).to(tl.float32) -> tl.load(residual, mask, other=0.0)"
+  why: The other operand is fp32, so Triton widens this one itself.
+  equivalent: true
+- name: "constant in store_packed:  = 127 - (22 if V4 else <13>)  # the flo -> 14"
+  why: A group below 0.06 gets a lower floor for its scale, which the contract allows.

@@ -25,6 +25,7 @@ SEVERAL_CALLS = {
     "generation": ("sconv", GENERATION, Generation(steps=((2, 3), (1, 1)))),
     "pipeline": ("indexer_k_store", PIPELINE, IndexerCase(requests=((1, 70),), layers=DENSE, k=8)),
 }
+IN_PLACE = {"rope": 3, "top_k_top_p": 2}  # they write their first arguments, and only read this one
 
 
 def first_input(arguments):
@@ -41,7 +42,7 @@ def first_byte(tensor, offset=0):
 def changes_an_input(right):
     def operation(*arguments):
         right(*arguments)
-        first_byte(first_input(arguments)).bitwise_not_()
+        first_byte(first_input(arguments[IN_PLACE.get(right.__name__, 0) :])).bitwise_not_()
 
     return operation
 
