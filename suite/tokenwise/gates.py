@@ -160,7 +160,7 @@ ADD = record(
         "dtype": DTYPE,
     },
     main=("addend", "gate", "dtype"),
-    rows=16,
+    rows=21,
     drawn=_DRAWN,
     compiled={"a gate a row": _SHARED_EXPERT, "a gate an element": AddCase(gate="element-gate")},
     timed={"gated_add-8192x4096": (_SHARED_EXPERT.but(tokens=8192), 4096 * 6, {})},
