@@ -1,6 +1,6 @@
 # Written by `pytest --pin-must-pass`.
 format: 1
-version: 21
+version: 22
 portable:
 - suite/attention/test_crossings.py::test_feature[bfloat16-bare-decode]
 - suite/attention/test_crossings.py::test_feature[bfloat16-bare-prefill]
@@ -871,6 +871,11 @@ portable:
 - suite/common/test_crossings.py::test_crossing[gated_add-014]
 - suite/common/test_crossings.py::test_crossing[gated_add-015]
 - suite/common/test_crossings.py::test_crossing[gated_add-016]
+- suite/common/test_crossings.py::test_crossing[gated_add-017]
+- suite/common/test_crossings.py::test_crossing[gated_add-018]
+- suite/common/test_crossings.py::test_crossing[gated_add-019]
+- suite/common/test_crossings.py::test_crossing[gated_add-020]
+- suite/common/test_crossings.py::test_crossing[gated_add-021]
 - suite/common/test_crossings.py::test_crossing[gated_norm-000]
 - suite/common/test_crossings.py::test_crossing[gated_norm-001]
 - suite/common/test_crossings.py::test_crossing[gated_norm-002]
