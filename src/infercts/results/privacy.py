@@ -57,9 +57,9 @@ def anonymous(record: Record) -> Record:
 
 
 def _walk(value: Any, key: str) -> Any:
-    if key == "output":  # what a backend prints could be anything, so only the terminal shows it
-        return None
     if isinstance(value, dict):
+        if "outcome" in value:  # a case; what it printed could be anything, so it is only shown
+            value = value | {"output": None}
         return value if key == "digests" else {name: _walk(it, name) for name, it in value.items()}
     if isinstance(value, list | tuple):
         return [_walk(item, key) for item in value]

@@ -49,6 +49,14 @@ def test_every_field_of_a_result_but_versions_and_ids():
     assert (cleaned.cases[0].id, cleaned.stack.backend_version) == ("t[1.2.3.4]", "9.10.2.21")
 
 
+def test_axis_figure_or_switch_may_have_the_name_of_a_field():
+    named = case(traits={"output": "fp32"}, figures={"output": 1.0}, output="printed")
+    cleaned = anonymous(result(named, stack=stack(switches={"output": "1"})))
+    (kept,) = cleaned.cases
+    assert (kept.traits, kept.figures, kept.output) == (named.traits, named.figures, None)
+    assert cleaned.stack.switches == {"output": "1"}
+
+
 def test_switches_and_hosts():
     names = "HF_TOKEN", "MY_API_KEY", "MASTER_ADDR", "MAX_NUM_TOKENS"
     assert [switch_value(name, "7") for name in names] == ["(set)", "(set)", "(set)", "7"]
