@@ -58,7 +58,7 @@ def anonymous(record: Record) -> Record:
 
 def _walk(value: Any, key: str) -> Any:
     if isinstance(value, dict):
-        if "outcome" in value:  # a case; what it printed could be anything, so it is only shown
+        if {"id", "outcome"} <= value.keys():  # what a case printed could be anything
             value = value | {"output": None}
         return value if key == "digests" else {name: _walk(it, name) for name, it in value.items()}
     if isinstance(value, list | tuple):
