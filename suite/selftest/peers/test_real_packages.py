@@ -9,17 +9,19 @@ import multiprocessing
 import os
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import ExitStack
+from dataclasses import replace
 from pathlib import Path
 from unittest.mock import patch
 
 import pytest
 import torch
 
-from infercts import AttentionBatch, Planning, Scoring
+from infercts import AttentionBatch, Experts, Glu, Planning, Scoring
 from infercts.backends import load_backend
 from infercts.backends.peers.aiter_ops import attention as aiter_attention
 from infercts.backends.peers.aiter_ops import flash as aiter_flash
 from infercts.backends.peers.flashinfer_ops import attention as flashinfer_attention
+from infercts.backends.peers.flashinfer_ops import moe as flashinfer_moe
 from infercts.backends.peers.library import entry
 from infercts.backends.peers.vllm_ops import flash, layers, rocm
 from infercts.protocol import IndexerBatch, IndexerQueries, PageLayout, Selection
@@ -168,6 +170,18 @@ def call_sm12_attention():
 
 def test_sm12_calls_fit_the_signatures(on_double):
     assert on_double("rtx5080", call_sm12_attention) == ([1, 1], 2)
+
+
+def call_flashinfer_experts():
+    adapter, x = flashinfer_moe.experts_adapter(target_named("sm120")), torch.zeros(1, 16)
+    layer = Experts(torch.zeros(1, 32, 16), torch.zeros(1, 16, 16), glu=Glu(1.702, 1.0, 7.0))
+    with patch(adapter.calls[0], autospec=True) as fused, patch(adapter.calls[1], autospec=True):
+        adapter.function(x, adapter.packer(replace(layer, expert_map=int32([-1, 0]))), x, x, x)
+    return fused.call_args.kwargs["ep_rank"]
+
+
+def test_flashinfer_experts_fit_the_signature(on_double):
+    assert on_double("rtx5080", call_flashinfer_experts) == 1
 
 
 def call_indexer_layers():
