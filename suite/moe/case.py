@@ -59,9 +59,9 @@ class ExpertsCase(ServingCase, frozen=True, kw_only=True):
 
     @property
     def is_large(self):
-        slots = min(self.tokens * self.chosen, self.live_experts + self.tokens * self.chosen / 32)
+        slots = min(self.tokens * self.chosen, self.live_experts + self.tokens * self.chosen / 64)
         tiles = slots * math.ceil(self.hidden / 128) * math.ceil(self.width / 32) * 2
-        tiles += self.tokens + self.experts + self.first_expert
+        tiles += self.tokens / 4 + self.experts + self.first_expert
         return tiles * (1 + len(self.prefixes)) > _MOST_INTERPRETED_TILES
 
     @property

@@ -73,7 +73,7 @@ faults:
 - name: softmax-keeps-its-maximum
   file: *route
   edits: {"tl.exp(z - tl.max(z, 1, keep_dims=True))": "tl.exp(z)"}
-- name: softplus-overflows
+- name: routers-softplus-overflows
   file: *plain
   edits: {"softplus(z).sqrt()": "z.exp().log1p().sqrt()"}
   only: [moe/test_routing.py]

@@ -13,6 +13,8 @@ from suite.naming import named
 pytestmark = pytest.mark.moe
 
 NEAR = Case(off=(Condition.HUGE_OFFSETS,))
+NARROW = NEAR.but(hidden=32, width=32)
+NO_PADDING = (Condition.HUGE_OFFSETS, Condition.PADDING)
 # With one choice, an output is a single h, however small.
 SELECTOR = NEAR.but(pattern="selector", tokens=20, experts=2, chosen=1)
 MAIN_FORMATS = ("16-bit", "fp8-block", "mxfp4", "nvfp4")
@@ -92,7 +94,9 @@ def test_sums_are_kept_in_fp32(rig, sizes, format):
         "one-token": NEAR.but(tokens=1, off=(Condition.PADDING,)),
         "one-expert": NEAR.but(experts=1, chosen=1),
         "all-are-chosen": NEAR.but(chosen=4),
-        "22-choices": NEAR.but(tokens=2, experts=24, chosen=22),
+        "22-choices": NARROW.but(tokens=1, experts=24, chosen=22, off=NO_PADDING),
+        "more-experts-than-a-band-of-tiles": NARROW.but(tokens=12, experts=11, chosen=3),
+        "past-4096-choices": NARROW.but(tokens=187, experts=22, chosen=22, off=NO_PADDING),
         "zero-and-negative-weights": NEAR.but(pattern="selector", signed_weights=True),
         "nothing-on-this-card": NEAR.but(expert_map="range", load="elsewhere"),
         "more-choices-than-experts-here": NEAR.but(experts=2, chosen=5, expert_map="range"),

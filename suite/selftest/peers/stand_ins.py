@@ -54,6 +54,8 @@ def stand_in_for(arch, with_aiter=False):
     sys.meta_path.insert(0, MadeUpPackages(made_up))
     for name in OPERATORS:
         torch.library.define(name, "() -> ()")
+    for question in "fp8", "block_fp8":  # which vLLM asks while it is imported
+        setattr(torch.ops._C, f"cutlass_scaled_mm_supports_{question}", lambda capability: True)
     amdsmi = sys.modules["amdsmi"] = MagicMock()
     amdsmi.amdsmi_get_processor_handles.return_value = [0] * is_amd
     amdsmi.amdsmi_get_gpu_asic_info.return_value = {"target_graphics_version": arch}
