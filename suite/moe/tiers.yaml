@@ -5,7 +5,7 @@ smoke:
 - test_experts.py::test_nan_stays_in_its_own_rows[*-mxfp4]
 - test_experts.py::test_choices[more-experts-than-a-band-of-tiles]
 - test_experts.py::test_choices[ids-past-8-bits]
-- test_experts.py::test_sums_are_kept_in_fp32[down-16-bit]
+- test_experts.py::test_sums_are_kept_in_fp32[gate-up-16-bit]
 - test_routing.py::test_pattern[wide-*]
 - test_routing.py::test_pattern[vanishing-sigmoid]
 - test_routing.py::test_pattern[one-nan-sigmoid]
