@@ -1,6 +1,6 @@
 # Written by `pytest --pin-must-pass`.
 format: 1
-version: 22
+version: 23
 portable:
 - suite/attention/test_crossings.py::test_feature[bfloat16-bare-decode]
 - suite/attention/test_crossings.py::test_feature[bfloat16-bare-prefill]
@@ -5477,11 +5477,13 @@ portable:
 - suite/moe/test_experts.py::test_choices[dropped-choices-with-a-map]
 - suite/moe/test_experts.py::test_choices[ids-past-8-bits]
 - suite/moe/test_experts.py::test_choices[more-choices-than-experts-here]
+- suite/moe/test_experts.py::test_choices[more-experts-than-a-band-of-tiles]
 - suite/moe/test_experts.py::test_choices[no-tokens]
 - suite/moe/test_experts.py::test_choices[nothing-on-this-card]
 - suite/moe/test_experts.py::test_choices[one-expert]
 - suite/moe/test_experts.py::test_choices[one-token]
 - suite/moe/test_experts.py::test_choices[only-padding]
+- suite/moe/test_experts.py::test_choices[past-4096-choices]
 - suite/moe/test_experts.py::test_choices[zero-and-negative-weights]
 - suite/moe/test_experts.py::test_condition_with_every_operand[odd-strides-16-bit]
 - suite/moe/test_experts.py::test_condition_with_every_operand[odd-strides-fp8-block]
