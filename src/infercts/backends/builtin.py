@@ -113,7 +113,9 @@ def plan_indexer(
     pages = check_step(operands, queries, cache, layout, batch)
     if selection is not None:
         check_selection(operands, selection, pages)
-    planner = indexer_plan.IndexerPlanner(planning, queries.weights.shape[1], selection)
+    planner = indexer_plan.IndexerPlanner(
+        planning, queries.weights.shape[1], selection, bool(layout.fp8)
+    )
     plan = planner.plan(batch)
     planner.lock()
     return plan

@@ -88,12 +88,14 @@ class IndexerPlanner:
     captured graph serves any later step of the same shape.
     """
 
-    def __init__(self, planning: Planning, heads: int, selection: Selection | None) -> None:
+    def __init__(
+        self, planning: Planning, heads: int, selection: Selection | None, fp8: bool = False
+    ) -> None:
         for name in "splits", "logits_budget", "gather_rows":
             if (count := getattr(planning, name)) is not None:
                 require_count(name, count, least=1)
         self._planning, self._heads, self._selects = planning, heads, selection is not None
-        self._pool = None
+        self._pool, self._fp8 = None, fp8
         if selection and selection.candidates is not None:
             self._pool = selection.candidates.shape[1], selection.block
         self._budget = planning.logits_budget or chunks.LOGITS_BUDGET
@@ -201,7 +203,7 @@ class IndexerPlanner:
 
     def _kept_shapes(self, cut: _Cut) -> list[Shape]:
         columns = cut.unit_rows * wide_heads(self._heads)
-        slots = count_slots(cut.most_units, columns, cut.width, self._planning)
+        slots = count_slots(cut.most_units, columns, cut.width, self._planning, self._fp8)
         shapes: list[Shape] = [(slots, TASK_WORDS)]
         if cut.gathers and self._pool:
             rows, pool = len(cut.rows), self._pool[0]

@@ -26,7 +26,7 @@ from infercts.kernels.indexer.validate import (
 from infercts.protocol import IndexerQueries, PageLayout
 from infercts.protocol.indexer import Rotary
 
-_GROUPS, _QUERY_ROWS, _KEY_TOKENS = 128, 16, 8  # of one program
+_GROUPS, _QUERY_ROWS, _FP8_QUERY_ROWS, _KEY_TOKENS = 128, 16, 8, 8  # of one program
 
 
 def mxfp4_quantize(x: Tensor, values: Tensor, scales: Tensor) -> None:
@@ -102,11 +102,12 @@ def indexer_q_quantize(
     require_runnable(q)
     if not tokens:
         return
-    quantize_queries[(ceil_div(tokens * heads, _QUERY_ROWS),)](
+    rows = _FP8_QUERY_ROWS if out.scales is None else _QUERY_ROWS
+    quantize_queries[(ceil_div(tokens * heads, rows),)](
         q, *q.stride(), positions, *positions.stride(), cos_sin, *cos_sin.stride(),
         weights, *weights.stride(), float(weight_scale), out.values, *out.values.stride(),
         out.scales, *strides_of(out.scales), out.weights, *out.weights.stride(), tokens,
-        HEADS=heads, SIZE=size, **rope, ROWS=_QUERY_ROWS,
+        HEADS=heads, SIZE=size, **rope, ROWS=rows,
         num_warps=2, **hopper.launch_options(),
     )  # fmt: skip
 

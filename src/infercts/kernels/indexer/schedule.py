@@ -11,17 +11,18 @@ from infercts.protocol import Planning
 
 KEYS = 64  # in one tile of the logits kernel
 TASK_WORDS = 5  # first row, rows, request, first key, end of the keys
-# What a compute unit holds at once, by the columns of a program's products.
+# What a compute unit holds at once, by the columns of a program's products. With fp8 it
+# holds one more, since nothing is unpacked.
 _PROGRAMS_PER_UNIT = {16: 6, 32: 6, 64: 4, 128: 3}
 _SLICES_OF_A_FULL_GRID = 4
 _LEAST_SLICE_TILES = 2
 
 
-def count_slots(most_units: int, columns: int, width: int, planning: Planning) -> int:
+def count_slots(most_units: int, columns: int, width: int, planning: Planning, fp8: bool) -> int:
     """The programs of a launch. It depends on shapes alone, so a graph can keep it."""
     if planning.splits is not None:
         return most_units * planning.splits
-    resident = planning.target.compute_units * _PROGRAMS_PER_UNIT[columns]
+    resident = planning.target.compute_units * (_PROGRAMS_PER_UNIT[columns] + fp8)
     wanted = max(resident, most_units * _SLICES_OF_A_FULL_GRID)
     return min(wanted, most_units * max(1, ceil_div(width, KEYS * _LEAST_SLICE_TILES)))
 

@@ -113,14 +113,13 @@ def launch_topk(
     registers = _DEALING_REGISTERS if deals and not slices else None
     row_stride, column_stride = logits.stride()
     whole_runs = row_stride % run == 0
-    gathering = (
-        (out, 0, -1) if starts is None else (starts, starts.stride(0), block.bit_length() - 1)
-    )
+    gathering = starts, 0 if starts is None else starts.stride(0), block.bit_length() - 1
+    filled = min(tile, _FILLED_AT_ONCE) if together > 1 else max(wide_k, _FILLED_AT_ONCE)
     select[(ceil_div(rows, together),)](
         logits, row_stride // run if whole_runs else row_stride, column_stride, *listing, slices,
-        out, *out.stride(), *gathering, int(masked), rows, width, k,
-        TILE=tile, WIDE_SLICES=max(slices, _SLICES_AT_ONCE), ROWS=together,
-        WIDE_K=wide_k if deals else min(tile, _FILLED_AT_ONCE),
+        out, *out.stride(), *gathering, rows, width, k,
+        TILE=tile, WIDE_SLICES=max(slices, _SLICES_AT_ONCE), MASKED=masked, ROWS=together,
+        WIDE_K=wide_k if deals else filled,
         DEALS=deals, RUN=run, WHOLE_RUNS=whole_runs,
         LOADS=loads, LANES=min(tile, warp_size() * warps), CDNA=is_cdna(),
         num_warps=warps, **hopper.launch_options(registers),

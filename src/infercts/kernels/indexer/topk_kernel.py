@@ -44,9 +44,9 @@ def _in_scores(length, score_bits):
     return (length + (1 << score_bits) - 1) >> score_bits
 
 
-# A build takes seconds, so only what the search itself depends on is specialised.
+# A build takes seconds, so sizes that cost no time as arguments are not specialised.
 _LISTING = "lengths", "lengths_row", "score_bits", "lists_row"
-_SELECTING = "slices", "out", "out_row", "starts", "starts_row", "block_bits", "masked"
+_SELECTING = "slices", "out", "out_row", "starts", "starts_row", "block_bits"
 
 
 @triton.jit(do_not_specialize=["logits", "logits_row", *_LISTING])
@@ -123,16 +123,16 @@ def _deal(
 @triton.jit(do_not_specialize=["row_runs", *_LISTING, *_SELECTING, "rows", "width", "k"])
 def select(
     logits, row_runs, logits_column, lengths, lengths_row, score_bits, lists, lists_row, slices,
-    out, out_row, out_column, starts, starts_row, block_bits, masked, rows, width, k,
-    TILE: tl.constexpr, WIDE_SLICES: tl.constexpr, ROWS: tl.constexpr, WIDE_K: tl.constexpr,
-    DEALS: tl.constexpr, RUN: tl.constexpr, WHOLE_RUNS: tl.constexpr, LOADS: tl.constexpr,
-    LANES: tl.constexpr, HOPPER: tl.constexpr, CDNA: tl.constexpr,
+    out, out_row, out_column, starts, starts_row, block_bits, rows, width, k,
+    TILE: tl.constexpr, WIDE_SLICES: tl.constexpr, MASKED: tl.constexpr, ROWS: tl.constexpr,
+    WIDE_K: tl.constexpr, DEALS: tl.constexpr, RUN: tl.constexpr, WHOLE_RUNS: tl.constexpr,
+    LOADS: tl.constexpr, LANES: tl.constexpr, HOPPER: tl.constexpr, CDNA: tl.constexpr,
 ):  # fmt: skip
-    """A score covers 2^score_bits of a row's length. If `masked`, -inf is never selected.
+    """A score covers 2^score_bits of a row's length. With MASKED, -inf is never selected.
 
-    Unless `block_bits` is negative, columns come in blocks of 2^block_bits, and `starts` holds
-    what the first of each stands for. With WHOLE_RUNS, `row_runs` counts the rows' stride in runs,
-    and else in scores. Without DEALS, WIDE_K may be less than k.
+    With `starts`, columns come in blocks of 2^block_bits, and it holds what the first of each
+    stands for. With WHOLE_RUNS, `row_runs` counts the rows' stride in runs, and else in scores.
+    With several ROWS, WIDE_K may be less than k.
     """
     follow_previous_kernel(HOPPER)
     row = (tl.program_id(0) * ROWS + tl.arange(0, ROWS))[:, None].to(tl.int64)
@@ -164,14 +164,13 @@ def select(
             best = _gather_scores(scores, logits_column, column, column < length)
         best = tl.where(best >= least, best, float("nan"))
 
-    if masked:
+    if MASKED:
         best = tl.where(best > -float("inf"), best, float("nan"))
-    chosen, rank, count, _ = rank_best(best, k, k, length * (1 - masked), LANES)
-    if block_bits >= 0:
+    chosen, rank, count, _ = rank_best(best, k, k, 0 if MASKED else length, LANES)
+    if starts is not None:
         start = tl.load(starts + row * starts_row + (column >> block_bits), chosen, other=0)
-        tl.store(out + rank * out_column, start + (column & ((1 << block_bits) - 1)), chosen)
-    else:
-        tl.store(out + rank * out_column, column, chosen)
-    for first in range(0, k, WIDE_K):
+        column = start + (column & ((1 << block_bits) - 1))
+    tl.store(out + rank * out_column, column, chosen)
+    for first in range(0, k if ROWS > 1 else WIDE_K, WIDE_K):
         spare = first + tl.arange(0, WIDE_K)[None, :]
         tl.store(out + spare * out_column, -1, (row < rows) & (spare >= count) & (spare < k))
