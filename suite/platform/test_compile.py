@@ -46,7 +46,8 @@ def test_kernels_fit(pytestconfig, rig, subject, target):
         launch = partial(
             drive, backend, target, [subject], backend == DEFAULT_BACKEND and not is_asked_for
         )
-        compiled = build_in_subprocess(launch, target)
+        is_here = bool(rig.machine.card and rig.machine.card.target.arch == target.arch)
+        compiled = build_in_subprocess(launch, target, is_here=is_here)
         if compiled.error and rig.machine.card:  # its kernels of other kinds may need a real GPU
             compiled = build_in_subprocess(launch, target, hide_gpus=False)
     rig.backend.called.update(compiled.returned or ())

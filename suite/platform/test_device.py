@@ -81,7 +81,7 @@ def test_builds_predict_the_kernels_that_load(rig, probes, described, subject):
     from triton.runtime import JITFunction
 
     predicted, error, _ = build_in_subprocess(
-        partial(drive, "builtin", described, [subject]), described
+        partial(drive, "builtin", described, [subject]), described, is_here=True
     )
     assert not error
     loaded, run = {}, JITFunction.run

@@ -83,7 +83,8 @@ class SuiteProcess:
         resources.callback(os.close, self.pipe)
         self._stderr = resources.enter_context(tempfile.TemporaryFile())  # noqa: SIM115
         scratch = resources.enter_context(tempfile.TemporaryDirectory(prefix="infercts-"))
-        environment = os.environ | dict(job.variables)
+        # numpy's BLAS would start a thread for each core in each worker, and they spin at first.
+        environment = {"OPENBLAS_NUM_THREADS": "1", **os.environ, **job.variables}
         if not (KIT / "src").is_dir():  # an installed package stays as it is
             environment["PYTHONDONTWRITEBYTECODE"] = "1"
         environment |= {"HYPOTHESIS_STORAGE_DIRECTORY": scratch, "PYTHONOPTIMIZE": ""}

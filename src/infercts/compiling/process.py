@@ -29,9 +29,12 @@ class Compiled(NamedTuple):
 
 
 def build_in_subprocess(
-    launch: Callable[[], object], target: Target, *, hide_gpus: bool = True
+    launch: Callable[[], object], target: Target, *, hide_gpus: bool = True, is_here: bool = False
 ) -> Compiled:
-    """A `launch` that is a generator yields a name for each shape, before it launches that."""
+    """A `launch` that is a generator yields a name for each shape, before it launches that.
+
+    If the target's card `is_here`, the builds go into the cache from which its cases load them.
+    """
     try:
         pickled = pickle.dumps(launch)
     except (pickle.PicklingError, AttributeError, TypeError) as problem:
@@ -39,9 +42,11 @@ def build_in_subprocess(
             f"launch must be a module's function, or a functools.partial of one: {problem}"
         ) from None
     home = Path(os.environ.get("TRITON_HOME") or Path.home())
-    cache = Path(os.environ.get("TRITON_CACHE_DIR") or home / ".triton" / "cache") / target.arch
+    cache = Path(os.environ.get("TRITON_CACHE_DIR") or home / ".triton" / "cache")
+    cache = cache if is_here else cache / target.arch
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
-        with patch.dict(os.environ, TRITON_CACHE_DIR=str(cache)):
+        # A thread for each core would wait for the cores that other workers hold.
+        with patch.dict(os.environ, TRITON_CACHE_DIR=str(cache), OMP_NUM_THREADS="1"):
             os.environ.pop("TRITON_INTERPRET", None)
             if hide_gpus:  # so that tensors take none of their memory
                 os.environ.update(CUDA_VISIBLE_DEVICES="-1", HIP_VISIBLE_DEVICES="-1")
