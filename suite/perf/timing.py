@@ -9,6 +9,7 @@ import torch
 _FLUSH_BYTES = 2**29  # twice the largest last-level cache of any target
 _WARM_UPS, _REPLAYS = 3, 15
 _SETTLING_SECONDS = 0.2
+_LEAST_REPLAYS, _ENOUGH_SECONDS = 4, 0.5  # for slow launches, of which the first warms up
 
 
 class Timing(NamedTuple):
@@ -40,7 +41,8 @@ def time_launches(launches, *, captured=True):
         replay = graph.replay
     flush, times = torch.ones(_FLUSH_BYTES // 4, device="cuda"), []
     _settle(flush)
-    for _ in range(_WARM_UPS + _REPLAYS):
+    enough = time.perf_counter() + _ENOUGH_SECONDS
+    while len(times) < (_WARM_UPS + _REPLAYS if time.perf_counter() < enough else _LEAST_REPLAYS):
         start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
         flush.sum()  # which also keeps the card busy until the replay is queued
         start.record()
@@ -48,5 +50,6 @@ def time_launches(launches, *, captured=True):
         end.record()
         end.synchronize()
         times.append(1e3 * start.elapsed_time(end) / len(launches))
-    low, _, high = quantiles(times[_WARM_UPS:])
-    return Timing(median(times[_WARM_UPS:]), high - low)
+    counted = times[min(_WARM_UPS, len(times) // _LEAST_REPLAYS) :]
+    low, _, high = quantiles(counted)
+    return Timing(median(counted), high - low)
