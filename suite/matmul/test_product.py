@@ -34,9 +34,9 @@ def test_every_code_and_scale(rig, formats):
 def test_accumulator_is_wide(rig, formats):
     """A sum that stays in a narrow accumulator loses small products beside large ones."""
     case = Case(m=3, n=64, k=7168, pattern="positive", off=NEAR, **formats)
-    check(rig, MATMUL, case.but(then_on_gpu=(2048,)), smaller=case.but(k=2048))
+    check(rig, MATMUL, case.but(then_on_gpu=(2048,)), large=True, smaller=case.but(n=16, k=2048))
     case = case.but(pattern="ballast", k=1024, then=((3, 0, 4096), (70, 0, 1024), (300, 0, 1024)))
-    check(rig, MATMUL, case.but(then_on_gpu=(20_000,)), smaller=case.but(then=()))
+    check(rig, MATMUL, case.but(then_on_gpu=(20_000,)), large=True, smaller=case.but(n=16, then=()))
 
 
 @each_format

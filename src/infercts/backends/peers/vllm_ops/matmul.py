@@ -112,7 +112,7 @@ def quantize_adapter(target: Target) -> Adapter:
     has_fp4 = shared.has_fp4(target)
     scope = Scope(
         formats=("fp8-group", "fp8-tensor", "fp8-row") + ("nvfp4",) * has_fp4,
-        sizes=shared.SOME_ROWS | {"k": Limit(multiple_of=_BLOCK)},
+        sizes=shared.SOME_ROWS | {"k": Limit(multiple_of=_BLOCK, when="fp8-group")},
         without=("strided-io", "odd-strides"),
         roundings=("fnuz-limit-224",) * (target.fp8 == "e4m3fnuz"),
     )
