@@ -16,7 +16,7 @@ _TIMED += [(4096, 2112, 7168), (4096, 7168, 2048)]
 
 
 # Every tiling, and each kind of matrix instruction and of unpacking.
-_COMPILED = [("nvfp4", 2048), ("mxfp4", 16), ("mxfp4", 2048), ("mxfp8", 128), ("16-bit", 16)]
+_COMPILED = [("nvfp4", 2048), ("mxfp4", 16), ("mxfp8", 128), ("16-bit", 16)]
 _COMPILED += [("16-bit", 2048), ("fp8-block", 16), ("fp8-block", 128), ("fp8-block", 2048)]
 _COMPILE_SHAPES = {
     f"{name}, {m} rows": _SERVING.but(m=m, **EVERY_FORMAT[name]).under() for name, m in _COMPILED
@@ -53,7 +53,7 @@ QUANTIZE = Operation(
     draw=draw_quantize_case,
     compile_shapes={
         name: QuantizeCase(m=64, k=7168, format=name).under()
-        for name in ("nvfp4", "fp8-group", "fp8-row", "mxfp8")
+        for name in ("nvfp4", "fp8-row", "mxfp8")
     },
     workloads={
         f"quantize-{format}-8192": quantize_workload(8192, 7168, format)

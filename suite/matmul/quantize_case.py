@@ -35,7 +35,7 @@ class QuantizeCase(ServingCase, frozen=True, kw_only=True):
 
     @property
     def is_large(self):
-        rows = 8 if quantized.BLOCKS[self.format][1] else 1
+        rows = 4 if quantized.BLOCKS[self.format][1] else 1
         tiles = sum(-(-m // rows) * -(-k // 1024) for m, k in self.shapes)
         return tiles > _MOST_INTERPRETED_TILES
 

@@ -5,6 +5,8 @@ from functools import cache
 from typing import Any
 
 import torch
+import triton
+from packaging.version import Version
 from torch import Tensor
 from triton.runtime import driver
 from triton.tools.tensor_descriptor import TensorDescriptor
@@ -12,8 +14,8 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 from infercts.kernels import hopper
 from infercts.kernels.arguments import ceil_div, require_runnable
 from infercts.kernels.device import active_target
-from infercts.kernels.matmul.product_kernel import multiply
-from infercts.kernels.matmul.tiles import Card, Tiling, choose_tiling
+from infercts.kernels.matmul.product_kernel import multiply_few_rows, multiply_tiles
+from infercts.kernels.matmul.tiles import Card, Tiling, choose_tiling, suits_hopper_blocks
 from infercts.kernels.matmul.validate import check_product, require_card_has
 from infercts.protocol.matmul import FORMATS, Quantized
 
@@ -21,6 +23,8 @@ Matrix = Quantized | Tensor
 
 # With so few units, small cases reach the large tiles too.
 _INTERPRETER = Card("none", 8, 2**16)
+# Gluon's names change between releases. Later ones get the portable kernel until they are tried.
+_KNOWS_GLUON = Version(triton.__version__).release < (3, 10)
 _SCALING = {
     None: "none",
     "fp8-tensor": "end",
@@ -41,10 +45,14 @@ def scaled_matmul(a: Matrix, w: Matrix, bias: Tensor | None, out: Tensor) -> Non
     if not out.numel():
         return
     batch, (m, n) = out.shape[:-2].numel(), out.shape[-2:]
-    tiling = choose_tiling(m, n, batch, _format(a), _format(w), active_card())
-    if tiling.described and not (_can_be_described(a) and _can_be_described(w)):
-        tiling = replace(tiling, described=False)
-    launch(a, w, bias, out, tiling)
+    card, formats = active_card(), (_format(a), _format(w))
+    is_dense = _is_dense(a) and _is_dense(w)
+    has_gluon = _KNOWS_GLUON and hopper.is_active()
+    if has_gluon and is_dense and _is_dense(out) and suits_hopper_blocks(m, n, *formats, card):
+        launch_hopper_blocks(a, w, bias, out, card.units)
+        return
+    tiling = choose_tiling(m, n, batch, *formats, card)
+    launch(a, w, bias, out, tiling if is_dense else replace(tiling, described=False, prefetch=0))
 
 
 def active_card() -> Card:
@@ -68,7 +76,8 @@ def _values(matrix: Matrix) -> Tensor:
     return matrix if isinstance(matrix, Tensor) else matrix.values
 
 
-def _can_be_described(matrix: Matrix) -> bool:
+def _is_dense(matrix: Matrix) -> bool:
+    """Whether it is one matrix with dense, aligned rows, as bulk copies need."""
     values = _values(matrix)
     is_aligned = values.data_ptr() % 16 == values.stride(0) * values.element_size() % 16 == 0
     return values.dim() == 2 and values.stride(1) == 1 and values.stride(0) > 0 and is_aligned
@@ -96,25 +105,43 @@ def _operand(matrix: Matrix) -> tuple[Any, ...]:
     return *stored, matrix.scales, down, across, matrix.scales.shape[1], matrix.global_scale
 
 
+def _bias(bias: Tensor | None, out: Tensor) -> tuple[Tensor, int, int]:
+    """A flag says whether there is one, so that one build serves both."""
+    return (out, 1, 0) if bias is None else (bias, bias.stride(0), 1)
+
+
 def launch(a: Matrix, w: Matrix, bias: Tensor | None, out: Tensor, tiling: Tiling) -> None:
     left, right = (w, a) if tiling.swapped else (a, w)
-    rows, columns = left.shape[-2], right.shape[-2]
-    tiles = ceil_div(rows, tiling.rows * tiling.parts) * ceil_div(columns, tiling.columns)
-    edge = (
-        tiling.edge
-        and columns > tiling.columns
-        and 0 < columns % tiling.columns <= tiling.columns // 2
-    )
-    multiply[(tiles, out.shape[:-2].numel())](
+    tiles = ceil_div(left.shape[-2], tiling.rows) * ceil_div(right.shape[-2], tiling.columns)
+    (multiply_few_rows if tiling.swapped else multiply_tiles)[(tiles, out.shape[:-2].numel())](
         *_operand(a), *_operand(w),
         _described(left, tiling.rows, tiling), _described(right, tiling.columns, tiling),
-        _described(right, tiling.columns // 2, tiling) if edge else None,
-        out, *_strides(out), *((out, 1, 0) if bias is None else (bias, bias.stride(0), 1)),
-        *out.shape[-2:], a.shape[-1],
+        out, *_strides(out), *_bias(bias, out), *out.shape[-2:], a.shape[-1],
         LEFT=_SCALING[_format(left)], RIGHT=_SCALING[_format(right)], SWAPPED=tiling.swapped,
         NATIVE=tiling.native, ROWS=tiling.rows, COLUMNS=tiling.columns, STEP=tiling.step,
-        PARTS=tiling.parts,
-        SLICES=tiling.slices, STAGES=tiling.stages if tiling.early_scales else None,
-        UNROLL=tiling.unroll, BAND=tiling.band, EDGE=edge, PREFETCH=tiling.prefetch,
-        num_warps=tiling.warps, num_stages=tiling.stages, **hopper.launch_options(tiling.registers),
+        SLICES=tiling.slices, STAGES=tiling.stages, PREFETCH=tiling.prefetch,
+        num_warps=tiling.warps, num_stages=tiling.stages, **hopper.launch_options(),
+    )  # fmt: skip
+
+
+def launch_hopper_blocks(
+    a: Any,
+    w: Any,
+    bias: Tensor | None,
+    out: Tensor,
+    units: int,
+    groups: int = 3,
+    columns: int = 128,
+    stages: int = 4,
+    ordered: bool = True,
+) -> None:
+    from infercts.kernels.matmul.hopper_blocks import described, multiply_blocks
+
+    tiles = ceil_div(len(out), 64 * groups) * ceil_div(out.shape[1], columns)
+    multiply_blocks[(min(tiles, units),)](
+        described(a.values, 64), a.scales, *a.scales.stride(),
+        described(w.values, columns), w.scales, *w.scales.stride(),
+        out, out.stride(0), *_bias(bias, out), *out.shape, a.scales.shape[1], tiles,
+        GROUPS=groups, COLUMNS=columns, STAGES=stages, ORDERED=ordered,
+        num_warps=4, maxnreg=128, launch_pdl=True,
     )  # fmt: skip

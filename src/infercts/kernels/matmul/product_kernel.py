@@ -8,8 +8,10 @@ An operand's SCALING says where its scales go: "none"; "end", on the finished su
 import triton
 import triton.language as tl
 
-from infercts.kernels.hopper import follow_previous_kernel
+from infercts.kernels.hopper import follow_previous_kernel, prefetch_rows
 from infercts.kernels.matmul.formats_kernel import unpack
+
+_BAND = tl.constexpr(16)
 
 
 @triton.jit
@@ -66,7 +68,7 @@ def _in_two_bf16(half):
 
 
 @triton.jit
-def _add_step(total, left, left_scales, right, right_scales, LEFT, RIGHT, NATIVE, PIN):
+def _add_step(total, left, left_scales, right, right_scales, LEFT, RIGHT, NATIVE):
     if NATIVE:
         KIND: tl.constexpr = "e2m1" if left.dtype == tl.uint8 else "e4m3"
         total = tl.dot_scaled(left, left_scales, KIND, right.trans(), right_scales, KIND, total)
@@ -75,18 +77,7 @@ def _add_step(total, left, left_scales, right, right_scales, LEFT, RIGHT, NATIVE
         y = _widened(right, right_scales, left, RIGHT, LEFT).trans()
         if (LEFT == "group" or LEFT == "block") or (RIGHT == "group" or RIGHT == "block"):
             across = right_scales.trans() if RIGHT == "group" else right_scales
-            total = (
-                tl.inline_asm_elementwise(
-                    "fma.rn.f32 $0, $1, $2, $3;",
-                    "=f,f,f,f",
-                    [tl.dot(x, y), left_scales * across, total],
-                    tl.float32,
-                    is_pure=False,
-                    pack=1,
-                )
-                if PIN
-                else total + tl.dot(x, y) * (left_scales * across)
-            )
+            total += tl.dot(x, y) * (left_scales * across)
         elif x.dtype == y.dtype:
             # Hopper's fp8 instruction keeps 14 bits, so each step's sum must move to fp32.
             total = tl.dot(x, y, total, max_num_imprecise_acc=x.shape[-1] * x.dtype.is_fp8())
@@ -110,106 +101,74 @@ def _scaled_at_end(total, operand, whole, row, SCALING):
 
 
 @triton.jit
-def _write_tile(
-    left, left_tiles, left_whole, right, right_tiles, right_whole, result, first_row, first_column,
-    depth, LEFT, RIGHT, SWAPPED, NATIVE, ROWS, COLUMNS, STEP, PARTS, SLICES, STAGES, UNROLL,
+def _sum_tile(
+    left, left_tiles, right, right_tiles, first_row, first_column, depth,
+    LEFT, RIGHT, NATIVE, ROWS, COLUMNS, STEP, SLICES, STAGES,
 ):  # fmt: skip
-    """PARTS tiles of ROWS rows share each tile of `right`. SLICES steps go to as many warps."""
-    zeros = tl.zeros((ROWS, COLUMNS) if SLICES == 1 else (SLICES, ROWS, COLUMNS), tl.float32)
-    totals = ()
-    for _ in tl.static_range(PARTS):
-        totals += (zeros,)
-    turns = tl.cdiv(depth, SLICES * STEP)
-    for turn in tl.range(0, turns, num_stages=STAGES, loop_unroll_factor=UNROLL):
+    """In each turn, SLICES steps go to as many warps."""
+    total = tl.zeros((ROWS, COLUMNS) if SLICES == 1 else (SLICES, ROWS, COLUMNS), tl.float32)
+    for turn in tl.range(0, tl.cdiv(depth, SLICES * STEP), num_stages=STAGES):
         step = tl.cast(turn, tl.int32)
         if SLICES > 1:
             step = step * SLICES + tl.arange(0, SLICES)[:, None, None]
         y, y_scales = _load_step(right, right_tiles, first_column, step, RIGHT, COLUMNS, STEP)
-        loaded, added = (), ()
-        for part in tl.static_range(PARTS):
-            first = first_row + part * ROWS
-            loaded += (_load_step(left, left_tiles, first, step, LEFT, ROWS, STEP),)
-        for part in tl.static_range(PARTS):
-            x, x_scales = loaded[part]
-            added += (
-                _add_step(totals[part], x, x_scales, y, y_scales, LEFT, RIGHT, NATIVE, False),
-            )
-        totals = added
-
-    out, out_row, out_column, bias, bias_step, has_bias = result
-    column = (first_column + tl.arange(0, COLUMNS)[None, :]).to(tl.int64)
-    for part in tl.static_range(PARTS):
-        row = (first_row + part * ROWS + tl.arange(0, ROWS)[:, None]).to(tl.int64)
-        total = totals[part] if SLICES == 1 else tl.sum(totals[part], 0)
-        total = _scaled_at_end(total, left, left_whole, row, LEFT)
-        total = _scaled_at_end(total, right, right_whole, column, RIGHT)
-        has_row, has_column = row < left[2], column < right[2]
-        if has_bias:
-            output = row if SWAPPED else column
-            total += tl.load(bias + output * bias_step, has_row if SWAPPED else has_column, other=0)
-        tl.store(out + row * out_row + column * out_column, total, has_row & has_column)
+        x, x_scales = _load_step(left, left_tiles, first_row, step, LEFT, ROWS, STEP)
+        total = _add_step(total, x, x_scales, y, y_scales, LEFT, RIGHT, NATIVE)
+    return total if SLICES == 1 else tl.sum(total, 0)
 
 
-@triton.jit
-def _prefetch(matrix, first, rows, ROWS, LINES):
-    """The start of each row, into L2. That is safe even while an earlier kernel writes it."""
-    start, stride_row, stride_column, width = matrix
-    LINE: tl.constexpr = 1024 // start.dtype.element_ty.primitive_bitwidth
-    row = tl.minimum(first + tl.arange(0, ROWS), rows - 1).to(tl.int64)[:, None]
-    column = tl.minimum(tl.arange(0, LINES) * LINE, width - 1).to(tl.int64)
-    tl.inline_asm_elementwise(
-        "prefetch.global.L2 [$1]; mov.b32 $0, 0;", "=r,l",
-        [start + row * stride_row + column * stride_column], tl.int32, is_pure=False, pack=1,
-    )  # fmt: skip
-
-
-@triton.jit(
-    do_not_specialize=[
-        "m", "has_bias", "a_scales_row", "w_scales_row", "a_blocks", "w_blocks",
-    ],
-    do_not_specialize_on_alignment=["a_scales", "w_scales", "bias"],
-)  # fmt: skip
 def multiply(
     a, a_batch, a_row, a_column, a_width, a_scales, a_scales_row, a_scales_column, a_blocks,
     a_whole, w, w_batch, w_row, w_column, w_width, w_scales, w_scales_row, w_scales_column,
-    w_blocks, w_whole, left_tiles, right_tiles, edge_tiles,
+    w_blocks, w_whole, left_tiles, right_tiles,
     out, out_batch, out_row, out_column, bias, bias_step, has_bias, m, n, k,
     LEFT: tl.constexpr, RIGHT: tl.constexpr, SWAPPED: tl.constexpr, NATIVE: tl.constexpr,
-    ROWS: tl.constexpr, COLUMNS: tl.constexpr, STEP: tl.constexpr, PARTS: tl.constexpr,
-    SLICES: tl.constexpr, STAGES: tl.constexpr, UNROLL: tl.constexpr, BAND: tl.constexpr,
-    EDGE: tl.constexpr, PREFETCH: tl.constexpr, HOPPER: tl.constexpr,
+    ROWS: tl.constexpr, COLUMNS: tl.constexpr, STEP: tl.constexpr, SLICES: tl.constexpr,
+    STAGES: tl.constexpr, PREFETCH: tl.constexpr, HOPPER: tl.constexpr,
 ):  # fmt: skip
-    """The left operand is a, or if SWAPPED the weights, which suits a with few rows."""
+    """The left operand is a, or if SWAPPED the weights, which suits an a of few rows."""
     batch = tl.program_id(1).to(tl.int64)
     a_values = a + batch * a_batch, a_row, a_column, a_width
     w_values = w + batch * w_batch, w_row, w_column, w_width
     inputs = a_values, (a_scales, a_scales_row, a_scales_column, a_blocks), m
     weights = w_values, (w_scales, w_scales_row, w_scales_column, w_blocks), n
-    out += batch * out_batch
     if SWAPPED:
-        left, right, result = weights, inputs, (out, out_column, out_row, bias, bias_step, has_bias)
+        left, right = weights, inputs
     else:
-        left, right, result = inputs, weights, (out, out_row, out_column, bias, bias_step, has_bias)
+        left, right = inputs, weights
 
-    # Bands of tiles share their operands in L2. Tiles of half the width come last, and fill gaps.
-    tile, down = tl.program_id(0), tl.cdiv(left[2], ROWS * PARTS)
-    across = right[2] // COLUMNS if EDGE else tl.cdiv(right[2], COLUMNS)
-    band, place = tile // (BAND * across) * BAND, tile % (BAND * across)
-    height = tl.maximum(tl.minimum(down - band, BAND), 1)
-    first_row, first_column = (band + place % height) * (ROWS * PARTS), place // height * COLUMNS
+    # The tiles of a band run together, and share their operands in L2.
+    down, across = tl.cdiv(left[2], ROWS), tl.cdiv(right[2], COLUMNS)
+    band, place = tl.program_id(0) // (_BAND * across) * _BAND, tl.program_id(0) % (_BAND * across)
+    height = tl.minimum(down - band, _BAND)
+    first_row, first_column = (band + place % height) * ROWS, place // height * COLUMNS
     if HOPPER and PREFETCH:
-        first = first_row if SWAPPED else first_column
-        _prefetch(w_values, first, n, ROWS if SWAPPED else COLUMNS, PREFETCH)
+        prefetch_rows(
+            w_values,
+            first_row if SWAPPED else first_column,
+            n,
+            ROWS if SWAPPED else COLUMNS,
+            PREFETCH,
+        )
     follow_previous_kernel(HOPPER)
-    if not EDGE or tile < down * across:
-        _write_tile(
-            left, left_tiles, w_whole if SWAPPED else a_whole,
-            right, right_tiles, a_whole if SWAPPED else w_whole, result, first_row, first_column,
-            k, LEFT, RIGHT, SWAPPED, NATIVE, ROWS, COLUMNS, STEP, PARTS, SLICES, STAGES, UNROLL,
-        )  # fmt: skip
-    else:
-        _write_tile(
-            left, left_tiles, a_whole, right, edge_tiles, w_whole, result,
-            (tile - down * across) * (ROWS * PARTS), across * COLUMNS, k, LEFT, RIGHT, SWAPPED,
-            NATIVE, ROWS, COLUMNS // 2, STEP, PARTS, SLICES, STAGES, UNROLL,
-        )  # fmt: skip
+    total = _sum_tile(
+        left, left_tiles, right, right_tiles, first_row, first_column, k,
+        LEFT, RIGHT, NATIVE, ROWS, COLUMNS, STEP, SLICES, STAGES,
+    )  # fmt: skip
+
+    row = (first_row + tl.arange(0, ROWS)[:, None]).to(tl.int64)
+    column = (first_column + tl.arange(0, COLUMNS)[None, :]).to(tl.int64)
+    token, output = (column, row) if SWAPPED else (row, column)
+    total = _scaled_at_end(total, inputs, a_whole, token, RIGHT if SWAPPED else LEFT)
+    total = _scaled_at_end(total, weights, w_whole, output, LEFT if SWAPPED else RIGHT)
+    if has_bias:
+        total += tl.load(bias + output * bias_step, output < n, other=0)
+    places = out + batch * out_batch + token * out_row + output * out_column
+    tl.store(places, total, (token < m) & (output < n))
+
+
+_UNALIGNED = {"do_not_specialize_on_alignment": ["a_scales", "w_scales", "bias"]}
+_ANY = ["m", "has_bias", "a_scales_row", "w_scales_row", "a_blocks", "w_blocks"]
+multiply_tiles = triton.jit(multiply, do_not_specialize=_ANY, **_UNALIGNED)
+# A few rows of output need no wide stores, so one build serves every N.
+multiply_few_rows = triton.jit(multiply, do_not_specialize=[*_ANY, "n", "out_row"], **_UNALIGNED)

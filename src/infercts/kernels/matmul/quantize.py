@@ -8,13 +8,10 @@ from infercts.kernels.matmul.quantize_kernel import quantize_blocks, quantize_ro
 from infercts.kernels.matmul.validate import check_quantized, require_card_has
 from infercts.protocol.matmul import FORMATS, Quantized
 
+_TILE_ROWS, _TILE_COLUMNS, _RUN = 4, 1024, 4096
 
-def quantize(
-    x: Tensor,
-    out: Quantized,
-    tile: tuple[int, int, int, int] = (8, 512, 4, 8),
-    run: tuple[int, int] = (2048, 4),
-) -> None:
+
+def quantize(x: Tensor, out: Quantized) -> None:
     """Writes the 16-bit x [M, K] into `out`, in that one's format."""
     operands = Operands()
     operands.check("x", x, "m, k", HALF_TYPES)
@@ -34,12 +31,11 @@ def quantize(
     }
     if form.columns:
         is_square = form.rows == form.columns
-        down, across, warps, own = (form.columns, form.columns, 8, 8) if is_square else tile
+        down, across = (form.columns, form.columns) if is_square else (_TILE_ROWS, _TILE_COLUMNS)
         quantize_blocks[(ceil_div(rows, down) * ceil_div(columns, across),)](
             *tensors, *out.scales.stride(), out.global_scale, rows, columns,
-            BLOCK=form.columns, IS_SQUARE=is_square, ROWS=down, COLUMNS=across, num_warps=warps,
-            RUN=own,
-            **options,
+            BLOCK=form.columns, IS_SQUARE=is_square, ROWS=down, COLUMNS=across,
+            num_warps=8 if is_square else 4, **options,
         )  # fmt: skip
         return
     if form.rows:
@@ -52,5 +48,5 @@ def quantize(
     for name in passes:
         quantize_rows[(rows,)](
             *tensors, out.scales.stride(0) if form.rows else 0, columns,
-            PASS=name, COLUMNS=run[0], num_warps=run[1], **options,
+            PASS=name, COLUMNS=_RUN, num_warps=8, **options,
         )  # fmt: skip

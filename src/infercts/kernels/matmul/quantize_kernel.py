@@ -1,4 +1,4 @@
-# mypy: disable-error-code="no-untyped-def, untyped-decorator"
+# mypy: disable-error-code="no-untyped-def, untyped-decorator, assignment, var-annotated, misc"
 """The quantisers: by tiles where a block fits in one, and else by rows."""
 
 import triton
@@ -9,21 +9,15 @@ from infercts.kernels.matmul.formats_kernel import choose_scales, encode, larges
 
 
 @triton.jit
-def _load_tile(x, stride_row, stride_column, row, first_column, rows, columns, COLUMNS, RUN):
-    """In fp32. Each thread gets runs of RUN neighbours, by loads of 8 that are then joined."""
-    column = first_column + tl.arange(0, COLUMNS // RUN)[:, None] * RUN + tl.arange(0, 8)
+def _load_tile(x, stride_row, stride_column, row, first_column, rows, columns, COLUMNS):
+    """In fp32. Four loads of 8 give each thread 32 neighbours, and so whole blocks."""
+    column = first_column + tl.arange(0, COLUMNS // 32)[:, None] * 32 + tl.arange(0, 8)
     x, has_row, pieces = x + row[:, :, None] * stride_row, row[:, :, None] < rows, ()
-    for piece in tl.static_range(0, RUN, 8):
+    for piece in tl.static_range(0, 32, 8):
         places = x + (column + piece).to(tl.int64) * stride_column
         pieces += (tl.load(places, has_row & (column + piece < columns), other=0).to(tl.float32),)
-    if RUN == 8:
-        tile = pieces[0]
-    elif RUN == 16:
-        tile = tl.join(pieces[0], pieces[1]).permute(0, 1, 3, 2)
-    else:
-        halves = tl.join(pieces[0], pieces[1]), tl.join(pieces[2], pieces[3])
-        tile = tl.join(halves[0], halves[1]).permute(0, 1, 4, 3, 2)
-    return tile.reshape(row.shape[0], COLUMNS)
+    tile = tl.join(tl.join(pieces[0], pieces[1]), tl.join(pieces[2], pieces[3]))
+    return tile.permute(0, 1, 4, 3, 2).reshape(row.shape[0], COLUMNS)
 
 
 @triton.jit
@@ -38,7 +32,7 @@ def quantize_blocks(
     x, x_row, x_column, values, values_row, values_column, scales, scales_row, scales_column,
     global_scale, rows, columns,
     BLOCK: tl.constexpr, IS_SQUARE: tl.constexpr, POWER_OF_TWO: tl.constexpr,
-    ROWS: tl.constexpr, COLUMNS: tl.constexpr, RUN: tl.constexpr, HOPPER: tl.constexpr,
+    ROWS: tl.constexpr, COLUMNS: tl.constexpr, HOPPER: tl.constexpr,
 ):  # fmt: skip
     """A square block is the whole tile."""
     ELEMENT: tl.constexpr = values.dtype.element_ty
@@ -48,7 +42,7 @@ def quantize_blocks(
     down, across = (tl.program_id(0) // tiles_across).to(tl.int64), tl.program_id(0) % tiles_across
     row = down * ROWS + tl.arange(0, ROWS)[:, None]
     follow_previous_kernel(HOPPER)
-    tile = _load_tile(x, x_row, x_column, row, across * COLUMNS, rows, columns, COLUMNS, RUN)
+    tile = _load_tile(x, x_row, x_column, row, across * COLUMNS, rows, columns, COLUMNS)
     whole = None if global_scale is None else tl.load(global_scale)
     if IS_SQUARE:
         scale, inverse = choose_scales(tl.max(tl.abs(tile)), whole, ELEMENT, SCALE, POWER_OF_TWO)

@@ -28,13 +28,7 @@ class Tiling:
     swapped: bool = False
     native: bool = False  # whether the matrix unit applies the scales
     described: bool = False  # whether tiles are loaded by tensor descriptors
-    prefetch: int = 0  # cache lines of each row of weights, before the kernel ahead has ended
-    parts: int = 1
-    edge: bool = False
-    unroll: int | None = None
-    early_scales: bool = True
-    band: int = 16
-    registers: int | None = None
+    prefetch: int = 0  # bytes of each row of weights, before the kernel ahead has ended
 
 
 def _bits(format: str | None) -> int:
@@ -52,7 +46,9 @@ def choose_tiling(
         tiling = Tiling(32, 32, 256, stages=4, swapped=True, native=True)
     elif m <= FEW_ROWS:
         # Narrow tiles spread the weights over the card, and warps share K with no second launch.
-        tiling = Tiling(16, FEW_ROWS, stages=4, slices=4, swapped=True, prefetch=16)
+        tiling = Tiling(16, FEW_ROWS, stages=4, slices=4, swapped=True, prefetch=2048)
+        if is_hopper and scale == "fp32" and m <= FEW_ROWS // 2:  # it converts each to fp16
+            tiling = replace(tiling, columns=FEW_ROWS // 2, stages=5, prefetch=0)
     elif batch * ceil_div(m, 64) * ceil_div(n, 128) < card.units:
         tiling = Tiling(64, 32, stages=8, native=native, described=is_hopper)
     elif scale == "fp32":  # each step's sum needs registers of its own
@@ -65,3 +61,12 @@ def choose_tiling(
     # The rest of the shared memory is for scales, unpacked tiles and a second program.
     most = 2 if card.arch.startswith("gfx") else max(2, card.shared_bytes * 2 // 3 // stage_bytes)
     return replace(tiling, stages=min(tiling.stages, most))
+
+
+def suits_hopper_blocks(
+    m: int, n: int, a_format: str | None, w_format: str | None, card: Card
+) -> bool:
+    """Its large tiles must keep most of the card busy."""
+    tiles = ceil_div(m, 192) * ceil_div(n, 128)
+    is_large = m > 128 and 3 * tiles >= 2 * card.units
+    return is_large and (a_format, w_format) == ("fp8-group", "fp8-block")
