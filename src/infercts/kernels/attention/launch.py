@@ -4,6 +4,7 @@ from types import ModuleType
 from typing import Any
 
 import torch
+import triton.language as tl
 from torch import Tensor
 
 from infercts.kernels import hopper
@@ -22,7 +23,7 @@ _CARD_ELEMENTS = 2**20  # what all its programs can hold at once
 _MERGE_REGISTERS = 128  # with fewer, its loads wait for one another
 _LEAST_MERGED, _MOST_MERGED = 8, 256  # parts at a time
 _CUT_PROGRAMS = 16  # that merge the rows of a block, for each cut in it
-_SHORT_LINE = 64  # of requests; each length of line is one more build
+_LINES = 32, 128, MOST_REQUESTS  # of requests; each is one more build, and the first fits a warp
 _LONGEST_SPAN = 2**30  # beyond any context, and small enough for the kernel's 32-bit positions
 
 
@@ -57,7 +58,7 @@ def paged_attention(
         # Only requests with more than one block can be off the line.
         full_blocks = 0 if one_block_each else all_rows // tiles.rows
         programs, segments = plan.shares + full_blocks + min(requests, full_blocks), 1
-        line = _SHORT_LINE if requests <= _SHORT_LINE else MOST_REQUESTS
+        line = next(length for length in _LINES if requests <= length)
     else:
         programs = requests if one_block_each else all_rows // tiles.rows + requests
         line, segments = None, plan.scratch.segments if plan.scratch else 1
@@ -69,12 +70,16 @@ def paged_attention(
     lengths = *_with_stride(batch.query_start_loc), *_with_stride(batch.seq_lens), requests
     span = int(min(scoring.window or scoring.chunk or _LONGEST_SPAN, _LONGEST_SPAN))
     reach = span, int(scoring.chunk is not None)
+    switches: list[object] = [*reach, group, *sinks[1:]]
+    if line and tiles.rows <= 32 and hopper.is_active():
+        # A split decode can take as little as 13 µs, so it is worth a build of its own.
+        switches = [None if span == _LONGEST_SPAN else span, *map(tl.constexpr, switches[1:])]
     kernel, sweeping = _kernel(tiles)
     kernel[programs * kv_heads, segments](
         q, *q.stride(), k_cache, *k_cache.stride(), v_cache, *v_cache.stride(), *outputs,
-        *lengths, *reach, batch.block_table, *batch.block_table.stride(),
-        kv_heads, group, plan.shares or 0, int(one_block_each), int(plan.scratch is not None),
-        float(scoring.scale), scoring.softcap and float(scoring.softcap), *sinks,
+        *lengths, sinks[0], *switches, batch.block_table, *batch.block_table.stride(),
+        kv_heads, plan.shares or 0, int(one_block_each), int(plan.scratch is not None),
+        float(scoring.scale), scoring.softcap and float(scoring.softcap),
         scoring.q_descale, scoring.k_descale, scoring.v_descale,
         PAGE=page_size, K_SIZE=k_size, V_SIZE=v_size, ROWS=tiles.rows, KEYS=tiles.keys,
         K_MAIN=tiles.k_main, K_TAIL=tiles.k_tail, V_WIDTH=tiles.v_width, BUFFERS=tiles.buffers,

@@ -20,9 +20,11 @@ _BLOCK_PLACES = tl.constexpr(2)
 @triton.jit
 def first_visible(position, reach):
     span, is_chunked = reach
-    first = tl.maximum(position - span + 1, 0)
-    if is_chunked:
-        first = tl.maximum(position, 0) // span * span
+    first = position * 0
+    if span is not None:
+        first = tl.maximum(position - span + 1, 0)
+        if is_chunked:
+            first = tl.maximum(position, 0) // span * span
     return first
 
 

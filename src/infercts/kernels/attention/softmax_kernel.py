@@ -47,4 +47,4 @@ def normalise(total, maximum, exp_sum, sink):
     """total / (exp_sum + the sink's weight), and 0 for a row that saw no key."""
     # The weight overflows only where the sink takes everything, and 0 is then right.
     exp_sum += tl.exp2(sink * LOG2_E - maximum)
-    return tl.where(exp_sum > 0, total / exp_sum, 0.0)
+    return total * tl.where(exp_sum > 0, 1 / exp_sum, 0.0)

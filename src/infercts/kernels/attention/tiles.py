@@ -2,7 +2,6 @@
 
 from dataclasses import dataclass, replace
 from functools import cache
-from itertools import product
 
 from torch import Tensor
 
@@ -72,24 +71,26 @@ def _for_hopper(tiles: Tiles, request_rows: int, is_fp8: bool, shared_bytes: int
     k_width, v_width = ceil_div(tiles.k_main + tiles.k_tail, SLAB) * SLAB, tiles.v_width
     has_few_rows = request_rows <= _WARPGROUP_ROWS // 2
     if is_fp8:
-        tiles = replace(tiles, pairs=v_width >= 2 * MIN_DOT)
+        # Triton 3.6 gives wrong sums for narrow pairs under Hopper's 64-row instruction.
+        tiles = replace(tiles, pairs=has_few_rows and v_width >= 2 * MIN_DOT)
         if not has_few_rows or max(k_width, v_width) > 128:
             return tiles
-        # Widening is bound by instructions, which a third program gives more turns to issue.
+        # Widening is bound by instructions, which further programs give more turns to issue.
         keys, stages = (128, _NVIDIA_STAGES[1]) if tiles.rows == MIN_DOT else (64, tiles.stages)
-        return replace(tiles, keys=keys, stages=stages, programs_per_unit=3, registers=168)
-    if has_few_rows and v_width == 128:  # the merge starts early only if registers are left for it
-        return replace(tiles, registers=216)
+        resident = 4 if tiles.rows == MIN_DOT and max(k_width, v_width) <= 64 else 3
+        registers = {3: 168, 4: 128}[resident]
+        return replace(
+            tiles, keys=keys, stages=stages, programs_per_unit=resident, registers=registers
+        )
     if has_few_rows or v_width < SLAB or max(k_width, v_width) > 256:
         return tiles
     rows = _WARPGROUP_ROWS if request_rows <= _WARPGROUP_ROWS else _MOST_ROWS
     keys = 128 if rows == _MOST_ROWS and v_width <= 128 and k_width < 256 else 64
-    for resident, buffers in product(range(_MOST_ROWS // rows, 0, -1), (3, 2)):
-        if resident * 2 * (rows * k_width + buffers * keys * (k_width + v_width)) < shared_bytes:
-            break
+    needed = 2 * (rows * k_width + 2 * keys * (k_width + v_width))
+    resident = min(_MOST_ROWS // rows, shared_bytes // needed)
     return Tiles(
         rows, keys, tiles.k_main, tiles.k_tail, v_width, warps=rows // 16, stages=2,
-        programs_per_unit=resident, buffers=buffers, overlaps=True,
+        programs_per_unit=resident, buffers=2, overlaps=True,
     )  # fmt: skip
 
 
