@@ -158,12 +158,12 @@ def _draw_steps(choose, scope):
 
 
 def draw_rule(choose, context):
-    """`choose` picks from a list, whose simplest option comes first."""
+    """`choose` picks from a list, whose simplest option comes first. Draws share few builds."""
     scope = context.scope
     return RuleCase(
         **_draw_steps(choose, scope),
         heads=choose([(1, 1), (1, 2), (2, 2), (2, 4), (1, 3)]),
-        head_size=choose(inside(HEAD_SIZES[:2], scope.head_sizes)),
+        head_size=inside(HEAD_SIZES, scope.head_sizes)[0],
         half_state="16-bit-state" not in scope.without and choose([False, True]),
         keys=choose([None, None, "memory"]),
         gates=choose(["usual", "usual", "extreme", "strong", "weak", "open"]),
@@ -176,7 +176,5 @@ def draw_convolution(choose, context):
     return ConvCase(
         **_draw_steps(choose, context.scope),
         channels=choose([16, 64, 272, 528]),
-        taps=choose([4, 4, 2]),
-        bias="bias" not in context.scope.without and choose([False, True]),
-        silu="silu" not in context.scope.without and choose([False, True]),
+        extreme=choose([False, True]),
     )

@@ -13,11 +13,11 @@ faults:
 - name: first-real-slot-is-taken-for-padding
   source: https://github.com/weicj/vLLM-2080Ti-Definitive/pull/93
   file: &recur kernels/delta/recurrent_kernel.py
-  edits: {"(source > 0)": "(source > 1)"}
+  edits: {"where(source > 0,": "where(source > 1,"}
 - name: padding-request-writes-a-state
   source: https://github.com/flashinfer-ai/flashinfer/issues/5042
   file: *recur
-  edits: {"(source > 0)": "(source >= 0)"}
+  edits: {"where(source > 0,": "where(source >= 0,", "(slot > 0)": "((slot > 0) | (first + n == end - 1))"}
 - name: accepted-count-ignored
   source: https://github.com/vllm-project/vllm/pull/40738
   file: *recur
@@ -49,7 +49,7 @@ faults:
 - name: as-many-value-heads-as-key-heads
   source: https://github.com/ohdearquant/lattice/issues/262
   file: *recur
-  edits: {"(source > 0)": "(source > 0) & (head < heads // group)"}
+  edits: {"where(source > 0,": "where((source > 0) & (head < heads // group),"}
 - name: convolution-ignores-the-accepted-count
   source: https://github.com/vllm-project/vllm/pull/40738
   file: &convolve kernels/delta/conv_kernel.py
@@ -75,7 +75,7 @@ faults:
   edits: {"decay * k_factor * by_key": "k_factor * by_key"}
 - name: verify-rounds-its-state-between-tokens
   file: *recur
-  edits: {"inputs = ahead": "inputs, rows = ahead, rows.to(tl.bfloat16).to(tl.float32)"}
+  edits: {"_advance(rows, inputs, *gates)": "_advance(rows.to(tl.bfloat16).to(tl.float32) if n else rows, inputs, *gates)"}
 - name: accepted-count-cut-to-the-new-tokens
   file: *recur
   edits: {"slots + last_kept *": "slots + tl.maximum(tl.minimum(last_kept, end - start - 1), 0) *"}

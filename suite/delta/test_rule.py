@@ -52,7 +52,7 @@ def test_more_heads_in_a_batch_than_a_grid_has_rows(rig):
         "prefill-verify-decode": PREFILL.but(then=("verify", "verify", "decode"), heads=(1, 2)),
         "8K-tokens": Case(step="prefill", requests=((8200, 8201), (517, 517)), heads=(1, 2)),
         "66K-tokens": Case(
-            step="prefill", requests=((66_000, 66_000),), heads=(1, 1), head_size=(16, 4)
+            step="prefill", requests=((66_000, 66_000),), heads=(1, 1), head_size=16
         ),
     },
 )

@@ -17,7 +17,7 @@ from infercts.kernels.device import active_target, is_cdna
 from infercts.protocol import Allocator, Gates, Planning, SlotBatch
 
 CHUNK = 64
-_LEAST_DOT = 16
+_LEAST_DOT = _ALIGNMENT = 16
 _CONV_TOKENS, _CONV_CHANNELS = 16, 256
 
 
@@ -49,10 +49,23 @@ def _strided(*tensors: Tensor | None) -> list[Any]:
     return [it for x in tensors for it in ((None, 0) if x is None else (x, *x.stride()))]
 
 
-def _recurrent_tiles(keys: int, value_dim: int, state: Tensor, verifies: bool) -> dict[str, int]:
+def _is_aligned(*tensors: Tensor) -> bool:
+    """Whether Triton can prove that each row is made of whole vectors.
+
+    Otherwise the chunked kernels spill kilobytes, and Triton 3.6's build for Hopper faults.
+    """
+    return all(
+        x.stride(-1) == 1
+        and not any(n % _ALIGNMENT for n in (x.data_ptr(), x.shape[-1], *x.stride()[:-1]))
+        for x in tensors
+    )
+
+
+def _recurrent_tiles(keys: int, value_dim: int, state: Tensor) -> dict[str, int]:
+    """One warp, since more would sum through shared memory; and 64 bytes of state a thread."""
     if active_target() is None:  # the interpreter pays by the program
-        return {"ROWS": min(128, power_of_two_above(value_dim))}
-    return {"ROWS": max(1, 2048 // state.element_size() // keys), "num_warps": 1}
+        return {"ROWS": min(128, power_of_two_above(value_dim)), "TOKENS": 2}
+    return {"ROWS": 2048 // state.element_size() // keys, "TOKENS": 4, "num_warps": 1}
 
 
 def _chunk_warps(keys: int) -> int:
@@ -64,7 +77,7 @@ def _chunk_options(keys: int) -> dict[str, int]:
     return {"num_warps": _chunk_warps(keys), **hopper.launch_options()}
 
 
-def _scan_tiles(keys: int, value_dim: int, heads: int) -> dict[str, int]:
+def _scan_tiles(keys: int, value_dim: int) -> dict[str, int]:
     rows = 32 if keys <= 128 else _LEAST_DOT
     if active_target() is None:
         rows = min(128, max(_LEAST_DOT, power_of_two_above(value_dim)))
@@ -85,11 +98,12 @@ def delta_rule(
     keys, scale = max(_LEAST_DOT, power_of_two_above(key_dim)), float(gates.scale)
     sizes = {"heads": heads, "group": heads // q.shape[1], "KEY_DIM": key_dim, "KEYS": keys}
     per_head, starts = (gates.a_log, gates.dt_bias), batch.query_start_loc
-    if batch.has_state is None:
-        tiles = _recurrent_tiles(keys, value_dim, state, batch.accepted is not None)
+    if batch.has_state is None or not _is_aligned(q, k, v, state, out):
+        tiles = _recurrent_tiles(keys, value_dim, state)
         recur[(requests * heads * ceil_div(value_dim, tiles["ROWS"]),)](
-            *_strided(q, k, v, a, b, state, out, *per_head, starts, batch.slots, batch.accepted),
-            scale, **sizes, VALUE_DIM=value_dim, **tiles, **hopper.launch_options(),
+            *_strided(q, k, v, a, b, state, out, *per_head, starts, batch.slots),
+            *_strided(batch.has_state, batch.accepted), scale,
+            **sizes, VALUE_DIM=value_dim, **tiles, **hopper.launch_options(),
         )  # fmt: skip
         return
     records = _records(v, batch)
@@ -103,7 +117,7 @@ def delta_rule(
         *_strided(q, k, a, b, *per_head, starts), *scratch, scale, requests,
         **sizes, TOKENS=CHUNK, **_chunk_options(keys),
     )  # fmt: skip
-    tiles = _scan_tiles(keys, value_dim, requests * heads)
+    tiles = _scan_tiles(keys, value_dim)
     scan_chunks[(requests * heads * ceil_div(value_dim, tiles["ROWS"]),)](
         *_strided(q, k, v, state, out, starts, batch.slots[:, 0], batch.has_state), *scratch,
         **sizes, VALUE_DIM=value_dim, TOKENS=CHUNK, **tiles, **hopper.launch_options(),
@@ -120,7 +134,8 @@ def causal_conv(
     if x.numel() == 0 or requests == 0:
         return
     if batch.has_state is None:
-        tiles, tokens = requests, power_of_two_above(batch.max_query_len)
+        least = 1 if batch.accepted is None else 4  # so that few drafts share one build
+        tiles, tokens = requests, power_of_two_above(max(batch.max_query_len, least))
         columns = taps - 2 + tokens
     else:
         tiles, tokens, columns = tile_count(len(x), requests, _CONV_TOKENS), _CONV_TOKENS, taps - 1

@@ -1,5 +1,5 @@
 # mypy: disable-error-code="no-untyped-def, untyped-decorator, assignment, var-annotated, misc"
-"""Decode and verify: a few rows of one head's state stay in registers while the tokens pass.
+"""Token by token: a few rows of one head's state stay in registers while the tokens pass.
 
 The rows of a state do not depend on each other, so no program reads what another writes.
 """
@@ -35,13 +35,40 @@ def _advance(rows, inputs, a_log, dt_bias, scale):
     return decay * rows + written * k, result
 
 
+@triton.jit
+def _pass_tokens(
+    rows, first, span, sources, targets, gates, TOKENS: tl.constexpr, VERIFY: tl.constexpr
+):
+    """All their loads come first, so that the program waits for memory once."""
+    start, end, source, slots, stride_slots_token = span
+    pointers, strides, mask_key, mask_value = sources
+    state, stride_state_slot, out, stride_out_token = targets
+    loaded = ()
+    for n in tl.static_range(TOKENS):
+        is_real = first + n < end
+        if VERIFY:
+            slot = tl.load(slots + (first + n - start) * stride_slots_token, mask=is_real, other=0)
+        else:
+            slot = tl.where(first + n == end - 1, source, 0)
+        inputs = _load_token(pointers, strides, first + n, is_real, mask_key, mask_value)
+        loaded += ((slot, inputs),)
+    for n in tl.static_range(TOKENS):
+        slot, inputs = loaded[n]
+        rows, result = _advance(rows, inputs, *gates)
+        tl.store(state + slot * stride_state_slot, rows, mask=(slot > 0) & mask_value & mask_key)
+        tl.store(out + (first + n) * stride_out_token, result, mask=(first + n < end) & mask_value)
+    return rows
+
+
 @triton.jit(
     do_not_specialize=[
         "stride_a_token", "stride_a_head", "stride_b_token", "stride_b_head", "stride_a_log",
         "stride_dt_bias", "stride_starts", "stride_slots_request", "stride_slots_token",
-        "stride_accepted", "heads", "group",
+        "stride_has_state", "stride_accepted", "heads", "group",
     ],
-    do_not_specialize_on_alignment=["a", "b", "a_log", "dt_bias", "starts", "slots", "accepted"],
+    do_not_specialize_on_alignment=[
+        "a", "b", "a_log", "dt_bias", "starts", "slots", "has_state", "accepted",
+    ],
 )  # fmt: skip
 def recur(
     q, stride_q_token: tl.int64, stride_q_head: tl.int64, stride_q_dim,
@@ -53,10 +80,10 @@ def recur(
     stride_state_value: tl.int64, stride_state_key,
     out, stride_out_token: tl.int64, stride_out_head: tl.int64, stride_out_dim,
     a_log, stride_a_log: tl.int64, dt_bias, stride_dt_bias: tl.int64, starts, stride_starts,
-    slots, stride_slots_request: tl.int64, stride_slots_token: tl.int64, accepted, stride_accepted,
-    scale, heads, group,
+    slots, stride_slots_request: tl.int64, stride_slots_token: tl.int64,
+    has_state, stride_has_state: tl.int64, accepted, stride_accepted, scale, heads, group,
     KEY_DIM: tl.constexpr, VALUE_DIM: tl.constexpr, KEYS: tl.constexpr, ROWS: tl.constexpr,
-    HOPPER: tl.constexpr,
+    TOKENS: tl.constexpr, HOPPER: tl.constexpr,
 ):  # fmt: skip
     blocks: tl.constexpr = (VALUE_DIM + ROWS - 1) // ROWS
     request, head = tl.program_id(0) // blocks // heads, tl.program_id(0) // blocks % heads
@@ -82,19 +109,19 @@ def recur(
     end = tl.load(starts + (request + 1) * stride_starts)
     last_kept = 0 if accepted is None else tl.load(accepted + request * stride_accepted) - 1
     source = tl.load(slots + last_kept * stride_slots_token, mask=last_kept >= 0, other=0)
-    is_real, mask_state = (source > 0) & (start < end), mask_value & mask_key
-    rows = tl.load(state + source * stride_state_slot, mask=is_real & mask_state, other=0.0)
-    rows = rows.to(tl.float32)
-    inputs = _load_token(pointers, strides, start, start < end, mask_key, mask_value)
-    if accepted is None:
-        rows, result = _advance(rows, inputs, a_log, dt_bias, scale)
-        tl.store(state + source * stride_state_slot, rows, mask=is_real & mask_state)
-        tl.store(out + start * stride_out_token, result, mask=is_real & mask_value)
+    resumes = source > 0
+    if has_state is not None:
+        resumes &= tl.load(has_state + request * stride_has_state)
+    mask_state = resumes & mask_value & mask_key
+    rows = tl.load(state + source * stride_state_slot, mask=mask_state, other=0.0).to(tl.float32)
+    end = tl.where(source > 0, end, start)
+    span = start, end, source, slots, stride_slots_token
+    sources, gates = (pointers, strides, mask_key, mask_value), (a_log, dt_bias, scale)
+    targets = state, stride_state_slot, out, stride_out_token
+    if accepted is None and has_state is None:
+        _pass_tokens(rows, start, span, sources, targets, gates, 1, False)
     else:
-        for token in range(start, tl.where(is_real, end, start)):
-            slot = tl.load(slots + (token - start) * stride_slots_token)
-            ahead = _load_token(pointers, strides, token + 1, token + 1 < end, mask_key, mask_value)
-            rows, result = _advance(rows, inputs, a_log, dt_bias, scale)
-            tl.store(state + slot * stride_state_slot, rows, mask=(slot > 0) & mask_state)
-            tl.store(out + token * stride_out_token, result, mask=mask_value)
-            inputs = ahead
+        for first in range(start, end, TOKENS):
+            rows = _pass_tokens(
+                rows, first, span, sources, targets, gates, TOKENS, has_state is None
+            )
