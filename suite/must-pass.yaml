@@ -1,6 +1,6 @@
 # Written by `pytest --pin-must-pass`.
 format: 1
-version: 23
+version: 24
 portable:
 - suite/attention/test_crossings.py::test_feature[bfloat16-bare-decode]
 - suite/attention/test_crossings.py::test_feature[bfloat16-bare-prefill]
@@ -4531,6 +4531,11 @@ portable:
 - suite/latent/test_dense.py::test_every_page_is_read[16]
 - suite/latent/test_dense.py::test_every_page_is_read[1]
 - suite/latent/test_dense.py::test_every_page_is_read[32]
+- suite/latent/test_dense.py::test_features_together[odd-strides]
+- suite/latent/test_dense.py::test_features_together[sinks]
+- suite/latent/test_dense.py::test_features_together[softcap]
+- suite/latent/test_dense.py::test_features_together[window-needles]
+- suite/latent/test_dense.py::test_features_together[window]
 - suite/latent/test_dense.py::test_heads[decode-12]
 - suite/latent/test_dense.py::test_heads[decode-32]
 - suite/latent/test_dense.py::test_heads[decode-40]
@@ -4579,6 +4584,8 @@ portable:
 - suite/latent/test_dense.py::test_seeded[4]
 - suite/latent/test_dense.py::test_seeded[5]
 - suite/latent/test_merge.py::test_any_merge_matches_the_oracle
+- suite/latent/test_merge.py::test_features_together[odd-strides]
+- suite/latent/test_merge.py::test_features_together[strided]
 - suite/latent/test_merge.py::test_huge_offsets[a]
 - suite/latent/test_merge.py::test_huge_offsets[a_lse]
 - suite/latent/test_merge.py::test_huge_offsets[b]
@@ -4600,6 +4607,9 @@ portable:
 - suite/latent/test_sparse.py::test_empty_lists[only-holes-lse]
 - suite/latent/test_sparse.py::test_empty_lists[only-holes-out]
 - suite/latent/test_sparse.py::test_empty_lists[only-holes-sinks]
+- suite/latent/test_sparse.py::test_features_together[any-scales]
+- suite/latent/test_sparse.py::test_features_together[fp8]
+- suite/latent/test_sparse.py::test_features_together[odd-strides]
 - suite/latent/test_sparse.py::test_format[contiguous-past-4-GiB-plain]
 - suite/latent/test_sparse.py::test_format[contiguous-past-4-GiB-v32]
 - suite/latent/test_sparse.py::test_format[contiguous-past-4-GiB-v4]

@@ -9,7 +9,7 @@ _SHARED = {
     "heads": values("heads", 1, 8, 16, 20, 64, 128),
     "result": {"out-alone": setting(), "lse": setting(lse=True), "sinks": setting(sinks=True)},
     "splits": {
-        "own-splits": setting(),
+        "own-splits": setting(units=None),
         "few-units": setting(units=5),
         "one-pass": setting(splits=1),
         "segments": setting(splits=3),
@@ -65,7 +65,8 @@ def _longest(length):
 
 def _second(longest):
     """Its rows are long where the first source's are short, and one is empty."""
-    return setting(second=(longest // 2, 0, longest, 1, longest - 1))
+    lengths = longest // 2, 0, longest, 1, longest - 1
+    return lambda case: case.but(second=lengths[: len(case.lengths)])
 
 
 def _tokens(count):

@@ -2,7 +2,7 @@
 
 from typing import Literal
 
-from infercts.protocol import Limit, Needs
+from infercts.protocol import Condition, Limit, Needs
 from suite.common.batching import Requests
 from suite.common.case import ServingCase
 from suite.common.drawing import draw_serving, inside
@@ -13,7 +13,7 @@ FORMATS = ("v4", "v32", "plain")
 _OWN_KEY_SIZES = {"v4": (512,), "v32": (576,), "plain": KEY_SIZES}
 _PAGE_SIZES = (64, 16, 32, 48, 128, 256)
 _HEADS = (16, 8, 32, 64, 128)
-_MOST_INTERPRETED_KEYS, _MOST_INTERPRETED_ROWS = 3000, 400
+_MOST_INTERPRETED_KEYS, _MOST_INTERPRETED_ROWS = 1500, 600
 
 
 def _first_allowed(scope, size, options):
@@ -143,8 +143,18 @@ class SparseCase(LatentCase, frozen=True, kw_only=True):
     @property
     def is_large(self):
         keys = sum(self.lengths + (self.second or ())) * self.rows / len(self.lengths)
-        is_crowded = self.rows * max(self.heads, 16) > _MOST_INTERPRETED_ROWS
+        is_crowded = 2 * self.rows * max(self.heads, 16) > _MOST_INTERPRETED_ROWS
         return keys * -(-self.heads // 64) > _MOST_INTERPRETED_KEYS or is_crowded
+
+    @property
+    def cost(self):
+        """For the limits of `--cases`: its largest tensor's elements, and the oracle's products."""
+        k = self.k + (self.second_k or 0)
+        pages = 16 * max(page for _, _, page in self.sources)
+        keys = max(self.rows * self.heads, len(self.lengths) * k, pages)
+        return max(
+            keys * self.head_size, self.rows * k
+        ), self.rows * k * self.heads * self.head_size
 
     @property
     def needs(self):
@@ -160,14 +170,17 @@ def _optional(choose, scope, feature, absent, *options):
 
 def _draw_shared(choose, scope, has_sinks):
     extra = choose([None, *(["sinks"] * has_sinks), "lse"])
+    serving = draw_serving(choose, scope)
+    # Odd strides take three slow builds for each mix of features, and have cases of their own.
+    serving["also"] = tuple(x for x in serving["also"] if x is not Condition.ODD_STRIDES)
     return {
         "pattern": choose(["landmarks", "needles", "census", "noise", "ramp"]),
         "heads": choose([None, 1, 5, 8, 20, 64]),
         "page_size": choose(inside(_PAGE_SIZES, scope.page_sizes)),
         "splits": choose([None, 1, 3]),
-        "units": choose([None, 2, 7]),
+        "units": choose([24, 2, 7, None]),
         **({extra: True} if extra and extra not in scope.without else {}),
-        **draw_serving(choose, scope),
+        **serving,
     }
 
 

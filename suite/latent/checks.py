@@ -22,4 +22,4 @@ def assert_answer(answer, out, lse=None, locate=lambda row: f"row {row}"):
             "but with no key it must be -inf"
         )
     got, want = lse.masked_fill(is_empty, 0), answer.lse.masked_fill(is_empty, 0)
-    return max(used, assert_within("lse", got, want, answer.lse_bound, element))
+    return max(used or 0, assert_within("lse", got, want, answer.lse_bound, element) or 0)

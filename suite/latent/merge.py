@@ -39,7 +39,12 @@ class MergeCase(ServingCase, frozen=True, kw_only=True):
 
     @property
     def is_large(self):
-        return self.tokens * self.heads * max(self.head_size, 128) > 2**18
+        return self.cost[0] > 2**18
+
+    @property
+    def cost(self):
+        """For the limits of `--cases`: its largest tensor's elements, and the oracle's products."""
+        return self.tokens * self.heads * self.head_size, 0
 
     @property
     def needs(self):

@@ -46,7 +46,7 @@ SPARSE = Operation(
     name="sparse_attention",
     problem=SparseProblem,
     steps=one_step(SparseStep),
-    typical=SparseCase(lengths=(130, 65, 1, 63, 0)),
+    typical=SparseCase(lengths=(130, 65, 1, 0), units=24),
     axes=axes.SPARSE,
     crossing=axes.SPARSE_CROSSING,
     ragged=lambda case: case.but(heads=5, k=max(case.lengths) + 3),

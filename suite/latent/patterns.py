@@ -42,6 +42,8 @@ def draw_keys(case, draws, count):
         keys[:, _CONSTANT] = 4 * SIZE
     if pattern == "ramp":
         keys[:, _RISING] = torch.linspace(-4 * SIZE, 4 * SIZE, count, dtype=torch.float64)
+    if pattern == "normal":  # as in a kernel's own tests
+        keys /= SIZE
     if pattern == "offset":
         keys = keys / 8 + SIZE * (1 + torch.arange(size) % 7 / 3)
     return keys * _magnitudes(case) if pattern == "extremes" else keys
@@ -89,6 +91,8 @@ def draw_queries(case, draws, keys, edges, lures, seen, scale):
         q = q / 4
         q[..., -64:] = 0
         q.scatter_(2, shape[2] - 64 + turn[..., None] % _classes(case), _DECISIVE / (SIZE * scale))
+    elif pattern == "normal":
+        q = noise
     elif pattern == "noise":
         q *= by_row(4, 1, 8, 0.25)
     elif pattern == "ramp":  # -20,000 is below the finite value with which some kernels mask

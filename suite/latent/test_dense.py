@@ -38,12 +38,27 @@ def test_numerics(rig, case):
     check(rig, DENSE, case)
 
 
+@named(
+    "case",
+    {
+        "window": Case(requests=((3, 300), (1, 70), (5, 40)), heads=5, window=66, units=3),
+        "window-needles": Case(requests=((9, 200),), heads=3, window=30, pattern="needles"),
+        "softcap": SHORT.but(softcap=5.0, lse=True),
+        "sinks": SHORT.but(sinks=True, fp8=True, units=3),
+        "odd-strides": Case(requests=((2, 170), (1, 9)), lse=True, also=(Condition.ODD_STRIDES,)),
+    },
+)
+def test_features_together(rig, case):
+    check(rig, DENSE, case)
+
+
 @pytest.mark.parametrize("heads", [4, 12, 32, 40, 48, 96])
 @named("new", {"decode": 1, "verify": 2})
 def test_heads(rig, heads, new):
     """Kernels pad the heads, or fold tokens into them, and take another path for one split."""
-    case = Case(requests=((new, 150), (new, 9)), heads=heads, splits=1 if heads % 32 == 0 else None)
-    check(rig, DENSE, case)
+    case = Case(requests=((new, 150), (new, 9)), heads=heads)
+    for each in [case] if heads % 32 else [case.but(splits=1), case.but(units=1)]:
+        check(rig, DENSE, each)
 
 
 @pytest.mark.parametrize("page_size", [1, 16, 32, 128, 1024])

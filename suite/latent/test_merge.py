@@ -2,6 +2,7 @@
 
 import pytest
 
+from infercts.protocol import Condition
 from suite.common.operation import check
 from suite.common.properties import matches_the_oracle, property_test, seeded_test
 from suite.latent.merge import DTYPES
@@ -12,6 +13,11 @@ pytestmark = pytest.mark.latent
 
 test_seeded = seeded_test(MERGE, 3)
 test_any_merge_matches_the_oracle = property_test(matches_the_oracle(MERGE))
+
+
+@pytest.mark.parametrize("also", [(), (Condition.ODD_STRIDES,)], ids=["strided", "odd-strides"])
+def test_features_together(rig, also):
+    check(rig, MERGE, Case(tokens=17, head_size=72, lse=True, in_place=True, empty=True, also=also))
 
 
 @pytest.mark.parametrize("dtype", DTYPES)

@@ -15,7 +15,7 @@ pytestmark = pytest.mark.latent
 test_seeded = seeded_test(SPARSE, 6)
 test_any_step_matches_the_oracle = property_test(matches_the_oracle(SPARSE))
 
-SHORT = Case(lengths=(130, 40))
+SHORT = Case(lengths=(100, 40), units=20)
 each_format = pytest.mark.parametrize("format", FORMATS)
 
 
@@ -23,7 +23,7 @@ each_format = pytest.mark.parametrize("format", FORMATS)
 @named(
     "case",
     {
-        "needles": Case(lengths=(130, 65, 0), second=(0, 70, 33), pattern="needles"),
+        "needles": Case(lengths=(130, 65, 0), second=(0, 70, 33), pattern="needles", splits=2),
         "every-code": Case(lengths=(1,) * 6, pattern="codes"),
         "extremes": SHORT.but(pattern="extremes"),
         "contiguous-past-4-GiB": SHORT.but(off=(Condition.STRIDED_CACHE,)),
@@ -47,6 +47,21 @@ def test_format(rig, format, case):
     },
 )
 def test_numerics(rig, case):
+    check(rig, SPARSE, case)
+
+
+TWO_SOURCES = Case(lengths=(70, 9), second=(5, 40), splits=2)
+
+
+@named(
+    "case",
+    {
+        "any-scales": TWO_SOURCES.but(format="v32", any_scales=True, holes="scattered", lse=True),
+        "fp8": TWO_SOURCES.but(format="plain", fp8=True, sinks=True),
+        "odd-strides": TWO_SOURCES.but(format="plain", sinks=True, also=(Condition.ODD_STRIDES,)),
+    },
+)
+def test_features_together(rig, case):
     check(rig, SPARSE, case)
 
 

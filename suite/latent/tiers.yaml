@@ -1,2 +1,22 @@
-smoke: []
-slow: []
+smoke:
+- test_dense.py::test_heads[decode-32]
+- test_dense.py::test_numerics[needles]
+- test_dense.py::test_numerics[mean]
+- test_merge.py::test_features_together[strided]
+- test_sparse.py::test_format[needles-v4]
+- test_sparse.py::test_numerics[sunken]
+slow:
+- test_after_indexer.py
+- test_dense.py::test_seeded
+- test_dense.py::test_any_step_matches_the_oracle
+- test_dense.py::test_heads[verify-*]
+- test_dense.py::test_features_together
+- test_dense.py::test_huge_offsets
+- test_dense.py::test_ragged_batch_under_the_backends_own_split
+- test_sparse.py::test_seeded
+- test_sparse.py::test_any_step_matches_the_oracle
+- test_sparse.py::test_empty_lists
+- test_sparse.py::test_features_together
+- test_sparse.py::test_format[*-plain]
+- test_sparse.py::test_huge_offsets
+- test_sparse.py::test_size

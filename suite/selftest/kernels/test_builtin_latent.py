@@ -61,6 +61,7 @@ def planning(splits=None):
         (lambda: {"lse": floats(2, 4), "sinks": floats(4)}, "lse is not defined with sinks"),
         (lambda: {"query_start_loc": ints(2)}, "must have 3 elements, not 2"),
         (lambda: {"block_table": ints(2, 2).long()}, "block_table must have dtype torch.int32"),
+        (lambda: {"max_seq_len": 2**33 + 1}, "split the step"),
         (lambda: {"scale": float("nan")}, "scale must be a finite number"),
         (lambda: {"window": 0}, "window must be an integer of at least 1"),
         (lambda: {"softcap": 0.0}, "softcap must be a positive number"),

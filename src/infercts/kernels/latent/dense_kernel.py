@@ -39,11 +39,11 @@ def _lengths(batch, request):
 @triton.jit
 def _line_up(batch, window, block_tokens, begin, end, KEYS: tl.constexpr):
     """The line's length; the first and last requests in [begin, end); and the first's place."""
-    total, place, first, last = tl.full([], 0, tl.int64), tl.full([], 0, tl.int64), 0, 0
+    total, place, first, last = 0, 0, 0, 0
     for request in tl.range(0, batch[4], _REQUESTS, num_stages=1):
         _, new_tokens, length = _lengths(batch, request + tl.arange(0, _REQUESTS))
         tasks, each = _tasks(new_tokens, length, window, block_tokens, KEYS)
-        work = tasks.to(tl.int64) * each
+        work = tasks * each
         if begin is not None:
             ends = total + tl.cumsum(work, 0)
             first += tl.sum((ends <= begin).to(tl.int32))
@@ -64,7 +64,7 @@ def _capped(score, softcap):
         "lse", "stride_lse_token", "stride_lse_head", "has_lse", "sinks", "stride_sinks",
         "has_sinks", "starts", "stride_starts", "seq_lens", "stride_seq_lens", "requests", "table",
         "stride_table_request", "stride_table_page", "page_size", "reciprocal", "shift", "window",
-        "heads", "block_heads", "cuts", "statistics", "may_cut",
+        "heads", "block_heads", "cuts", "statistics", "may_cut", "descale",
     ]
 )  # fmt: skip
 def attend_dense(
@@ -100,11 +100,11 @@ def attend_dense(
         tasks, each = _tasks(new_tokens, length, window, block_tokens, KEYS)
         # Without scratch, a task belongs to the share in which it begins.
         first_block = (tl.maximum(begin - place, 0) + (each - 1) * (1 - may_cut)) // each
-        end_block = tl.minimum(tl.cdiv(end - place, each), tasks).to(tl.int32)
-        for block in tl.range(first_block.to(tl.int32), end_block, disable_licm=True):
-            task_begin = place + tl.cast(block, tl.int64) * each
-            skipped = tl.maximum(begin - task_begin, 0).to(tl.int32)
-            reached = tl.where(may_cut != 0, tl.minimum(end - task_begin, each), each).to(tl.int32)
+        end_block = tl.minimum(tl.cdiv(end - place, each), tasks)
+        for block in tl.range(first_block, end_block, disable_licm=True):
+            task_begin = place + block * each
+            skipped = tl.maximum(begin - task_begin, 0)
+            reached = tl.where(may_cut != 0, tl.minimum(end - task_begin, each), each)
             offs_row = tl.arange(0, ROWS)
             in_block, head = offs_row // block_heads, offs_row % block_heads
             head = (head + tl.program_id(0) * block_heads).to(tl.int64)
@@ -156,11 +156,11 @@ def attend_dense(
             part_row = (slot * block_tokens + in_block).to(tl.int64) * heads + head
             is_whole = (skipped == 0) & (reached == each)
             if (skipped == 0) & (may_cut != 0):
-                parts = ((task_begin + each - 1) // share - tl.program_id(1) + 1).to(tl.int32)
+                parts = (task_begin + each - 1) // share - tl.program_id(1) + 1
                 tl.store(cuts + 2 * token, slot * block_tokens + in_block, mask_row & (head == 0))
                 tl.store(cuts + 2 * token + 1, parts, mask_row & (head == 0))
             softmax.finish(
                 maximum, weights, totals, descale, token, head, mask_row, is_whole, part_row,
                 out, out_strides, extras, partial, statistics, EDGES,
             )  # fmt: skip
-        place += tasks.to(tl.int64) * each
+        place += tasks * each

@@ -12,7 +12,7 @@ from infercts.kernels.latent.dense_kernel import attend_dense
 from infercts.kernels.latent.merge_kernel import merge_pair, merge_parts
 from infercts.kernels.latent.plan import Plan, plan_latent, plan_sparse, signature
 from infercts.kernels.latent.sparse_kernel import attend_sparse
-from infercts.kernels.latent.tiles import divisor, merge_tile
+from infercts.kernels.latent.tiles import FEWEST_ROWS, divisor, merge_tile
 from infercts.kernels.latent.validate import check_dense, check_merge, check_results, check_sparse
 from infercts.protocol import AttentionBatch, Keys, Scoring
 from infercts.protocol.latent import VALUE_SIZE
@@ -46,6 +46,9 @@ def latent_attention(
     block_heads, window = min(heads, tiles.rows), None
     if scoring.window or scoring.softcap:
         window = int(min(scoring.window or _NO_WINDOW, _NO_WINDOW))
+    # One page number for a whole tile. Only wide blocks of 16-bit keys are faster for it.
+    is_aligned = cache.shape[1] % tiles.keys == 0 and tiles.rows > FEWEST_ROWS
+    is_aligned = is_aligned and cache.dtype == q.dtype
     attend_dense[ceil_div(heads, block_heads), plan.parts](
         q, q.stride(), cache, cache.stride(), *results,
         *((starts, 0) if plan.cuts is None else (plan.cuts, 1)),
@@ -53,7 +56,7 @@ def latent_attention(
         table, *table.stride(), *divisor(cache.shape[1]),
         float(scoring.scale), scoring.k_descale, window,
         float(scoring.softcap or 0), heads, block_heads,
-        ALIGNED=cache.shape[1] % tiles.keys == 0,
+        ALIGNED=is_aligned,
         **tiles.arguments(), **hopper.launch_options(),
     )  # fmt: skip
     if plan.cuts is not None:

@@ -40,7 +40,10 @@ def plan_latent(
     check_dense(q, cache, batch, scoring)
     (tokens, heads, _), requests = q.shape, len(batch.seq_lens)
     target, splits = (planning.target, _splits(planning)) if planning else (None, 1)
-    tiles = tiles_for(min(batch.max_query_len, tokens) * heads, "plain", q, cache, target)
+    rows = min(batch.max_query_len, tokens) * heads
+    if scoring.window or scoring.softcap:  # which are too rare for a second build
+        rows = FEWEST_ROWS
+    tiles = tiles_for(rows, "plain", q, cache, target)
     block_tokens, made_for = max(1, tiles.rows // heads), signature("dense", q, cache)
     tasks = min(tokens, tokens // block_tokens + requests)
     programs = target.compute_units if target else _UNPLANNED_SHARES
@@ -66,10 +69,11 @@ def plan_sparse(
     if planning is None:
         return Plan(made_for, tiles_for(heads, format, q, cache, None))
     target = planning.target
-    tiles = tiles_for(heads, format, q, cache, target)
-    key_tiles = sum(ceil_div(source.slots.shape[1], tiles.keys) for source in sources)
-    if tokens * ceil_div(heads, FEWEST_ROWS) * key_tiles <= target.compute_units:
-        tiles = tiles_for(FEWEST_ROWS, format, q, cache, target)  # it has as many keys
+    for rows in FEWEST_ROWS, heads:  # the first, if every tile then has a compute unit to itself
+        tiles = tiles_for(rows, format, q, cache, target)
+        key_tiles = sum(ceil_div(source.slots.shape[1], tiles.keys) for source in sources)
+        if tokens * ceil_div(heads, tiles.rows) * key_tiles <= target.compute_units:
+            break
     filling = target.compute_units // max(1, tokens * ceil_div(heads, tiles.rows))
     parts = min(_splits(planning) or filling, key_tiles)
     if parts <= 1:

@@ -18,7 +18,7 @@ _OF_A_SOURCE = (
 @triton.jit(
     do_not_specialize=[
         "lse", "stride_lse_token", "stride_lse_head", "has_lse", "sinks", "stride_sinks",
-        "has_sinks", "statistics", "heads", "parts",
+        "has_sinks", "statistics", "heads", "parts", "descale",
         *(f"{source}_{name}" for source in "ab" for name in _OF_A_SOURCE),
     ]
 )  # fmt: skip

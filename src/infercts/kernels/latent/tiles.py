@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+import triton
 from torch import Tensor
 
 from infercts.kernels.device import active_target
@@ -32,15 +33,16 @@ def tiles_for(rows: int, format: str, q: Tensor, cache: Tensor, target: Target |
     Triton divides the stages between the slots and the keys: 3 load one tile ahead, and 5 two.
     """
     edges = (0, 128, 256, 384, *((448, 512) if format == "v4" else sorted({512, q.shape[2]})))
-    is_narrow = rows <= FEWEST_ROWS
     if target is None or (not target.is_amd and target.shared_memory_bytes < _USUAL_BYTES):
         return Tiles(FEWEST_ROWS, 16, edges, 4, 2)
     if target.is_amd:
-        return Tiles(FEWEST_ROWS if is_narrow else 32, 32, edges, 4, 2)
+        return Tiles(FEWEST_ROWS, 32, edges, 4, 2)
     if target.arch != "sm_90" or target.shared_memory_bytes < _ROOMY_BYTES:
-        return Tiles(FEWEST_ROWS, 32, edges, 4, 5) if is_narrow else Tiles(32, 32, edges, 8, 3)
-    if is_narrow:
+        return Tiles(FEWEST_ROWS, 32, edges, 8, 5)
+    if rows <= FEWEST_ROWS:
         return Tiles(FEWEST_ROWS, 64, edges, 8, 5)
+    if not triton.__version__.startswith("3.6"):  # later releases spill with 64 keys
+        return Tiles(64, 32, edges, 8, 7 if cache.element_size() == 2 else 5)
     fits_twice = cache.element_size() == 1 and format != "v32"  # beside its dequantised copy
     return Tiles(64, 64, edges, 8, 5 if fits_twice else 3)
 
@@ -48,13 +50,16 @@ def tiles_for(rows: int, format: str, q: Tensor, cache: Tensor, target: Target |
 def merge_tile(rows: int, most_parts: int) -> tuple[int, int, int]:
     """The heads, parts and columns that a program merges at a time, for so many (token, head).
 
-    Few rows need many programs to fill a card. The interpreter pays for every program.
+    A program mostly waits for memory, so there are as many as a card holds at once. The
+    interpreter pays for every program.
     """
     if active_target() is None:
         return 16, 4, 256
-    if most_parts <= 16 or rows >= 2048:
-        return (4, 4, 512) if rows >= 512 else (1, 16, 256)
-    return (1, 32, 128) if rows > 128 else (1, 128, 32)
+    if rows > 1024 or (rows > 128 and most_parts <= 4):
+        return 4, 4, 512
+    if rows > 128:
+        return 1, (8 if rows > 512 else 16), 512
+    return (1, 16, 256) if most_parts <= 16 else (1, 128, 32)
 
 
 def divisor(size: int) -> tuple[int, int, int]:

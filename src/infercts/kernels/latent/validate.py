@@ -16,6 +16,7 @@ _FP8_TYPES = (torch.float8_e4m3fn, torch.float8_e4m3fnuz)
 _KEY_SIZES = (VALUE_SIZE + ROTARY_SIZE, VALUE_SIZE)
 _FP32, _INT32 = (torch.float32,), (torch.int32,)
 _WIDEST_MERGE = 4096
+_MOST_PAIRS = 2**34  # of a token and a key: the dense kernel counts their tiles in 32 bits
 
 
 def check_dense(q: Tensor, cache: Tensor, batch: AttentionBatch, scoring: Scoring) -> Operands:
@@ -29,6 +30,10 @@ def check_dense(q: Tensor, cache: Tensor, batch: AttentionBatch, scoring: Scorin
     require(starts == needed, f"query_start_loc must have {needed} elements, not {starts}")
     require_count("max_query_len", batch.max_query_len)
     require_count("max_seq_len", batch.max_seq_len)
+    require(
+        len(q) * batch.max_seq_len <= _MOST_PAIRS,
+        f"{len(q)} tokens times {batch.max_seq_len} keys are more than 2^34; split the step",
+    )
     if scoring.window is not None:
         require_count("window", scoring.window, least=1)
     softcap = scoring.softcap
