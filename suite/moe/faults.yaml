@@ -36,7 +36,7 @@ faults:
 - name: scratch-assumed-clean
   source: https://github.com/flashinfer-ai/flashinfer/pull/3650
   file: &group kernels/moe/group_kernel.py
-  edits: {"counts & (column < hidden)[None, :], other=0.0)": "(choice < chosen) & (column < hidden)[None, :], other=0.0)"}
+  edits: {"tl.where(counts, weight * result.to(tl.float32), 0.0)": "tl.where(counts, weight, 0.0) * result.to(tl.float32)"}
 - name: width-must-be-a-multiple-of-256
   source: https://github.com/ROCm/aiter/pull/5232
   file: *plain

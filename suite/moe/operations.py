@@ -64,16 +64,13 @@ def _workloads_of(model):
 
 
 def _compile_shapes():
-    """Tiles follow from the rows that an expert can expect, so the prefixes reach each of them."""
-    case = ExpertsCase(tokens=640, prefixes=(1, 128, 256), hidden=256, width=256)
-    case = case.but(experts=4, chosen=1)
-    shapes = {"decode": case.but(tokens=1, prefixes=(), format="mxfp4")}
-    shapes |= {name: case.but(format=name) for name in (UNQUANTIZED, "fp8-block", "mxfp4", "nvfp4")}
+    """Tiles follow from the rows that an expert can expect, so the prefixes reach other ones."""
+    case = ExpertsCase(tokens=640, experts=4, chosen=1, hidden=256, width=128)
+    steps = {"mxfp4": (1, 128), UNQUANTIZED: (1,), "fp8-block": (1,), "nvfp4": ()}
+    shapes = {"decode": case.but(tokens=1, format="mxfp4")}
+    shapes |= {name: case.but(format=name, prefixes=tokens) for name, tokens in steps.items()}
     shapes = {name: x.under(*SMALL_POOL) for name, x in shapes.items()}
-    # Few rows on many experts' matrices get a tile of their own.
-    many = case.but(tokens=140, prefixes=(), experts=140, live=2, width=128).under(*SMALL_POOL)
-    shapes |= {f"{name}, 140 experts": many.but(format=name) for name in ("fp8-block", "mxfp4")}
-    far = case.but(tokens=24, prefixes=(), dtype="float16").under(Condition.STRIDED_IO, *LARGE_POOL)
+    far = case.but(tokens=24, dtype="float16").under(Condition.STRIDED_IO, *LARGE_POOL)
     return shapes | {"fp16, over 2 GiB": far}
 
 

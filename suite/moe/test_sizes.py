@@ -131,10 +131,10 @@ def test_real_widths(rig, model):
 
 
 @pytest.mark.parametrize(
-    ("format", "first_expert"), zip(MAIN_FORMATS[:3], (255, 511, 1023), strict=True)
+    ("format", "first_expert"), zip(MAIN_FORMATS[:3], (255, 511, 511), strict=True)
 )
 def test_contiguous_weights_past_4_gib(rig, format, first_expert):
-    """gate_up's first expert here ends at 4 GiB."""
+    """The first expert ends at 4 GiB. FP4 is copied, so there it is 2^32 elements."""
     case = EXACT.but(format=format, first_expert=first_expert, experts=2, hidden=4096, width=1024)
     check(rig, EXPERTS, case)
 

@@ -43,6 +43,14 @@ def follow_previous_kernel(HOPPER: tl.constexpr):
 
 
 @triton.jit
+def fetch_into_cache(places, HOPPER: tl.constexpr):
+    """A hint, for memory that will be read once the kernel before has ended."""
+    if HOPPER:
+        code: tl.constexpr = "prefetch.global.L2 [$1]; mov.b32 $0, 0;"
+        tl.inline_asm_elementwise(code, "=r,l", [places.to(tl.int64)], tl.int32, False, 1)
+
+
+@triton.jit
 def unpack_pairs(words, scales, TINY: tl.constexpr = False):
     """Each nibble of the 16-bit words times its bf16 scale, two words to an instruction.
 

@@ -78,17 +78,20 @@ def _multiply(a: Tensor, layer: Experts, plan: Plan, *, gated: bool) -> None:
         a, a_scales = prepared.values, any_fp32 if prepared.scales is None else prepared.scales
 
     w = matrix if isinstance(matrix, Tensor) else matrix.values
-    factors = matrix.factors if isinstance(matrix, Packed) else None
+    strides, factors = w.stride(), None
+    if isinstance(matrix, Packed):
+        w, strides, factors = matrix.tiles, matrix.tiles[..., 0].mT.stride(), matrix.factors
+    is_ahead = tiles.ahead and (prepared is not None or not gated)  # `group` is two kernels back
     # Unpacked weights leave h in their own order, whose last step has gaps.
     covered = out.shape[1] if gated and plan.kind == "unpacked" else size
     blocks, glu = ceil_div(covered * (1 + gated), tiles.units), layer.glu
     multiply[(len(plan.slot_experts) * blocks,)](
         a, *a.stride(), a_scales, a_scales.stride(0), pairs_per_row,
-        w, *w.stride(), size, depth, *_scales(matrix, any_fp32),
+        w, *strides, size, depth, *_scales(matrix, any_fp32),
         *_optional(factors, 1, any_fp32), input_scale, int(static is not None),
         *_optional(bias, 2, plan.results), plan.slot_experts, plan.slot_pairs,
         len(plan.slot_experts), out, out.stride(0),
-        int(gated), float(glu.alpha), float(glu.beta), float(glu.limit or math.inf),
+        int(is_ahead), int(gated), float(glu.alpha), float(glu.beta), float(glu.limit or math.inf),
         KIND=plan.kind, BLOCK=plan.block, ALIGNED=plan.is_aligned,
         UNITS=tiles.units, TOKENS=tiles.tokens, EXTRA=tiles.extra, DEPTH=tiles.depth,
         WARPS=tiles.warps, STAGES=tiles.stages, num_warps=tiles.warps, num_stages=tiles.stages,

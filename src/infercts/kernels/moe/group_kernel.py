@@ -88,13 +88,13 @@ def combine(
     weights += token * stride_weights_token
     total = tl.zeros([COLUMNS], tl.float32)
     for first in range(0, chosen, CHOICES):
-        # Side by side, so that the loads of different choices do not wait for each other.
+        # Side by side, so that no load waits for another.
         choice = first + tl.arange(0, CHOICES)[:, None]
         places = ids + choice * stride_ids_choice
         counts = _local_experts(places, choice < chosen, expert_map, stride_map, has_map) >= 0
-        weight = tl.load(weights + choice * stride_weights_choice, counts, other=0.0)
+        weight = tl.load(weights + choice * stride_weights_choice, choice < chosen, other=0.0)
         rows = results + (token * chosen + choice) * stride_results
-        result = tl.load(rows + column[None, :], counts & (column < hidden)[None, :], other=0.0)
-        total += tl.sum(weight * result.to(tl.float32), 0)
+        result = tl.load(rows + column[None, :], (choice < chosen) & (column < hidden), other=0.0)
+        total += tl.sum(tl.where(counts, weight * result.to(tl.float32), 0.0), 0)
     out += token * stride_out_token + column.to(tl.int64) * stride_out_column
     tl.store(out, total.to(out.dtype.element_ty), column < hidden)

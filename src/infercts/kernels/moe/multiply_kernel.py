@@ -8,7 +8,7 @@ unpacked weights reach it from registers.
 import triton
 import triton.language as tl
 
-from infercts.kernels.hopper import follow_previous_kernel
+from infercts.kernels.hopper import fetch_into_cache, follow_previous_kernel
 from infercts.kernels.moe.fp4_kernel import (
     E4M3_HEADROOM,
     loaded_rows,
@@ -25,19 +25,6 @@ def _whole_vectors(count, pointer):
     """The same count, in a form that shows the compiler that it is a multiple of 16 bytes."""
     VECTOR: tl.constexpr = 128 // pointer.dtype.element_ty.primitive_bitwidth
     return count // VECTOR * VECTOR
-
-
-@triton.jit
-def _load_words(starts, stride, stored, ALIGNED: tl.constexpr):
-    """[rows, 32] of 16 bits, from each row's next 64 bytes. `stored` bytes are left in a row."""
-    word = tl.arange(0, 32)[None, :]
-    if ALIGNED:
-        words = tl.load(starts.to(tl.pointer_type(tl.uint16)) + word, word < stored // 2, other=0)
-    else:
-        low = tl.load(starts + 2 * word * stride, word < stored // 2, other=0)
-        high = tl.load(starts + (2 * word + 1) * stride, word < stored // 2, other=0)
-        words = low.to(tl.uint16) | high.to(tl.uint16) << 8
-    return words
 
 
 @triton.jit
@@ -110,7 +97,15 @@ def _store(total, out, is_real, block, size, stride_out, gated, glu, KIND: tl.co
         *("stride_w_expert", "stride_w_row", "stride_w_column", "size", "depth"),
         *("scales", "stride_scales_expert", "stride_scales_row", "stride_scales_step", "row_shift"),
         *("factors", "stride_factors", "input_scale", "has_factors", "has_input_scale"),
-        *("bias", "stride_bias_expert", "stride_bias_row", "has_bias", "slots", "gated"),
+        *(
+            "bias",
+            "stride_bias_expert",
+            "stride_bias_row",
+            "has_bias",
+            "slots",
+            "is_ahead",
+            "gated",
+        ),
     ]
 )
 def multiply(
@@ -120,7 +115,7 @@ def multiply(
     stride_scales_step: tl.int64, row_shift,
     factors, stride_factors: tl.int64, has_factors, input_scale, has_input_scale,
     bias, stride_bias_expert: tl.int64, stride_bias_row: tl.int64, has_bias,
-    slot_experts, slot_pairs, slots, out, stride_out, gated, alpha, beta, limit,
+    slot_experts, slot_pairs, slots, out, stride_out, is_ahead, gated, alpha, beta, limit,
     KIND: tl.constexpr, BLOCK: tl.constexpr, ALIGNED: tl.constexpr,
     UNITS: tl.constexpr, TOKENS: tl.constexpr, EXTRA: tl.constexpr, DEPTH: tl.constexpr,
     WARPS: tl.constexpr, STAGES: tl.constexpr, HOPPER: tl.constexpr,
@@ -130,25 +125,29 @@ def multiply(
     `size` is that of a row of `out`, so a `gated` matrix has twice as many rows. KIND is "plain",
     "fp8", "scaled" (FP4 instructions) or "unpacked" (FP4 as bf16). ALIGNED says that the rows of
     `a` and `w` are whole vectors. It stands for Triton's own specialising, which has more builds.
+    FP4 weights are packed, and their column stride is that of a step of 64 bytes.
     """
     IS_FP4: tl.constexpr = KIND == "scaled" or KIND == "unpacked"
-    stored = depth // 2 if IS_FP4 else depth
+    stored = tl.cdiv(depth, DEPTH) * 64 if IS_FP4 else depth
     if ALIGNED or KIND != "plain":
         stride_a, stride_a_column = _whole_vectors(stride_a, a), 1
     if ALIGNED:
-        stride_w_expert, stride_w_column = _whole_vectors(stride_w_expert, w), 1
+        stride_w_expert = _whole_vectors(stride_w_expert, w)
+        stride_w_column = _whole_vectors(stride_w_column, w) if IS_FP4 else 1
         stride_w_row, stored = _whole_vectors(stride_w_row, w), _whole_vectors(stored, w)
     blocks = tl.num_programs(0) // slots
     first_slot = tl.program_id(0) // (_BAND * blocks) * _BAND
     in_band, band = tl.program_id(0) % (_BAND * blocks), tl.minimum(_BAND, slots - first_slot)
     slot, block = first_slot + in_band % band, in_band // band
-    follow_previous_kernel(HOPPER)
-    expert = tl.load(slot_experts + slot)
+    if is_ahead == 0:  # otherwise `group` had ended before this kernel could begin
+        follow_previous_kernel(HOPPER)
+    expert = tl.load(slot_experts + slot, cache_modifier=".cg")
     slot_pairs += slot * (TOKENS + EXTRA)
-    pair = tl.load(slot_pairs + tl.arange(0, TOKENS))
+    pair = tl.load(slot_pairs + tl.arange(0, TOKENS), cache_modifier=".cg")
     if EXTRA:
-        more = tl.load(slot_pairs + TOKENS + tl.arange(0, EXTRA))
+        more = tl.load(slot_pairs + TOKENS + tl.arange(0, EXTRA), cache_modifier=".cg")
     if expert < 0:
+        follow_previous_kernel(HOPPER)
         return
 
     rows = _weight_rows(tl.arange(0, UNITS), block, size, gated, UNITS, KIND)
@@ -159,6 +158,13 @@ def multiply(
     column = tl.arange(0, STEP)[None, :]
     w += expert * stride_w_expert + loaded[:, None] * stride_w_row
     scales += expert * stride_scales_expert + (loaded >> row_shift) * stride_scales_row
+    if is_ahead:
+        run = tl.arange(0, 16)[None, :] * (512 // w.dtype.element_ty.primitive_bitwidth)
+        run = tl.where(run < stored, run, 0)
+        fetch_into_cache(
+            w + (run // 64 * stride_w_column if IS_FP4 else run * stride_w_column), HOPPER
+        )
+        follow_previous_kernel(HOPPER)
     row = (pair // pairs_per_row).to(tl.int64)
     total = tl.zeros([UNITS, TOKENS], tl.float32)
     if EXTRA:
@@ -166,11 +172,14 @@ def multiply(
         more_total = tl.zeros([UNITS, EXTRA], tl.float32)
 
     for step in tl.range(0, tl.cdiv(stored, STEP), num_stages=STAGES):
-        starts, left = w + step * STEP * stride_w_column, stored - step * STEP
+        left = stored - step * STEP
         if KIND == "unpacked":
-            weights = _load_words(starts, stride_w_column, left, ALIGNED)
+            words = (w + step * stride_w_column).to(tl.pointer_type(tl.uint16))
+            weights = tl.load(words + tl.arange(0, 32)[None, :])
+        elif KIND == "scaled":
+            weights = tl.load(w + step * stride_w_column + column)
         else:
-            weights = tl.load(starts + column * stride_w_column, column < left, other=0.0)
+            weights = tl.load(w + (step * STEP + column) * stride_w_column, column < left, 0.0)
         weight_scales = 0
         if KIND == "fp8":
             weight_scales = tl.load(scales)

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from infercts.kernels.arguments import ceil_div
 from infercts.kernels.device import active_target
-from infercts.kernels.moe.packing import STEP
+from infercts.kernels.moe.packing import STEP, Packed, needs_packing
 from infercts.kernels.moe.tiles import MOST_UNITS, Kind, Tiles, tiles_for
 from infercts.kernels.moe.validate import check_step, storage_of
 from infercts.protocol import Allocator, Planning
@@ -62,8 +62,8 @@ def make_plan(
     among = experts if layer.expert_map is None else max(len(layer.expert_map), 1)
     is_aligned = _all_aligned(x, layer)
     up, down = (
-        tiles_for(kind, pairs / among, min(pairs, experts) * rows, is_aligned, target)
-        for rows in (2 * width, hidden)
+        tiles_for(kind, pairs / among, min(pairs, experts) * rows, depth, is_aligned, target)
+        for rows, depth in [(2 * width, hidden), (hidden, width)]
     )
     slots = min(pairs, pairs // up.rows + experts)
 
@@ -118,6 +118,8 @@ def _is_aligned(tensor: Tensor) -> bool:
 
 
 def _all_aligned(x: Tensor, layer: Experts) -> bool:
-    """Only 16-bit weights are multiplied by x as it is."""
+    """Only 16-bit weights are multiplied by x as it is, and FP4 weights are packed."""
+    if isinstance(layer.down, Packed) or needs_packing(layer.down):
+        return True
     stored = [m if isinstance(m, Tensor) else m.values for m in (layer.gate_up, layer.down)]
     return all(map(_is_aligned, stored + [x] * isinstance(layer.down, Tensor)))

@@ -9,6 +9,7 @@ from infercts.targets import Target
 # How weights reach the matrix unit: as they are, as fp8, as FP4, or as FP4 turned into bf16.
 Kind = Literal["plain", "fp8", "scaled", "unpacked"]
 MOST_UNITS = 256
+_SHORT_ROW = 1024
 # Up to so many expected rows, a slot of these sizes holds most experts' rows.
 _SLOTS = (10, 16, 0), (38, 32, 16), (72, 64, 16)
 
@@ -22,6 +23,7 @@ class Tiles:
     warps: int
     stages: int
     registers: int | None = None  # for a thread, where fewer let more programs share a unit
+    ahead: bool = False  # whether weights are fetched while the kernel before still runs
 
     @property
     def rows(self) -> int:
@@ -29,7 +31,12 @@ class Tiles:
 
 
 def tiles_for(
-    kind: Kind, expected: float, matrix_rows: int, is_aligned: bool, target: Target | None
+    kind: Kind,
+    expected: float,
+    matrix_rows: int,
+    columns: int,
+    is_aligned: bool,
+    target: Target | None,
 ) -> Tiles:
     """`expected` is an expert's even share of the pairs. It alone decides a slot's size.
 
@@ -47,10 +54,13 @@ def tiles_for(
 
     if not extra:  # memory is the limit, so what counts is the bytes in flight
         if matrix_rows < 2 * 128 * target.compute_units:
-            return Tiles(64, tokens, 0, STEP, 4, 5 if kind == "plain" else 8)
+            stages = (3, 5) if kind == "plain" else (4, 8)
+            return Tiles(64, tokens, 0, STEP, 4, stages[columns > _SHORT_ROW], ahead=True)
         return Tiles(64 if kind == "plain" else 128, tokens, 0, STEP, 4, 3 + (kind == "unpacked"))
     if kind == "fp8" and tokens < 64:
         return Tiles(128, tokens, extra, depth, 8, 3, registers=128)
+    if kind == "unpacked" and tokens < 64:
+        return Tiles(128, tokens, extra, depth, 4, 3, registers=168)
     if slot or kind == "fp8":  # fp8 has two sets of sums, so its tiles stay small
         return Tiles(128, tokens, extra, depth, 4, 3)
     return Tiles(MOST_UNITS, 128, 0, depth, 8, 4)
