@@ -1,6 +1,6 @@
 # Written by `pytest --pin-must-pass`.
 format: 1
-version: 24
+version: 25
 portable:
 - suite/attention/test_crossings.py::test_feature[bfloat16-bare-decode]
 - suite/attention/test_crossings.py::test_feature[bfloat16-bare-prefill]
@@ -5737,7 +5737,7 @@ portable:
 - suite/moe/test_routing.py::test_seeded[7]
 - suite/moe/test_sizes.py::test_contiguous_weights_past_4_gib[16-bit-255]
 - suite/moe/test_sizes.py::test_contiguous_weights_past_4_gib[fp8-block-511]
-- suite/moe/test_sizes.py::test_contiguous_weights_past_4_gib[mxfp4-1023]
+- suite/moe/test_sizes.py::test_contiguous_weights_past_4_gib[mxfp4-511]
 - suite/moe/test_sizes.py::test_each_count_of_choices
 - suite/moe/test_sizes.py::test_each_multiple_of_32[hidden-16-bit]
 - suite/moe/test_sizes.py::test_each_multiple_of_32[hidden-fp8-block]

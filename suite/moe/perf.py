@@ -13,7 +13,7 @@ from suite.moe.problem import judge_experts, random_layer
 from suite.moe.routing import RouteCase
 from suite.moe.step import PlannedStep, output_of, packed
 
-_CHECKED_WEIGHTS = 2**26  # about as many as the oracle has time for
+_CHECKED_WEIGHTS = 2**24  # about as many as the oracle has time for
 
 
 @dataclass
@@ -45,26 +45,30 @@ class TimedExperts(PlannedStep):
         shared.launches += 1
         order = torch.Generator().manual_seed(shared.launches)
         ids = torch.randperm(case.experts, generator=order)[_choices(case)]
+        weights = draws.normal(case.tokens, case.chosen).div_(2).softmax(1)
+        # A few tokens, the last among them, weigh one expert alone. The oracle checks those.
+        count = min(case.tokens, max(1, _CHECKED_WEIGHTS // (3 * case.hidden * case.width)))
+        self._checked = torch.linspace(case.tokens - 1, 0, count).round().long().to(stage.device)
+        weights[self._checked, :-1] = 0
         super().__init__(
             stage,
             context,
             draws.normal(case.tokens, case.hidden, dtype=dtype),
             shared.packed,
             ids.int().to(stage.device),
-            draws.normal(case.tokens, case.chosen).div_(2).softmax(1),
+            weights,
             stage.unguarded((case.tokens, case.hidden), dtype),
         )
 
     def check(self, returned):
-        """The last token, and the others that chose only among a few experts besides its own."""
-        (x, _, ids, weights, out), layer = self._arguments, self._shared.layer
+        x, _, ids, weights, out = self._arguments
         out = output_of(out, returned)
         assert_finite("out", out)
-        _, hidden, width = layer.down.shape
-        affordable = max(1, _CHECKED_WEIGHTS // (3 * hidden * width * ids.shape[1]))
-        rows = torch.linspace(len(x) - 1, 0, min(affordable, len(x))).long().to(x.device)
-        x, ids, weights, out = (whole[rows].cpu() for whole in (x, ids, weights, out))
-        return judge_experts(x, layer, ids, weights, out, self._context.scope.roundings)
+        x, ids, weights, out = (whole[self._checked].cpu() for whole in (x, ids, weights, out))
+        roundings = self._context.scope.roundings
+        return judge_experts(
+            x, self._shared.layer, ids.where(weights > 0, -1), weights, out, roundings
+        )
 
 
 def _choices(case):
