@@ -32,7 +32,7 @@ faults:
   edits:
     "    tl.store(state + offs_state,": |2-
           if KEY_DIM == VALUE_DIM:
-              offs_state = offs_value[:, None] * stride_state_key + offs_key * stride_state_value
+              offs_state = offs_value[:, None] + offs_key * stride_state_value
           tl.store(state + offs_state,
 - name: short-last-chunk-has-no-total-decay
   source: https://github.com/gittensor-ai-lab/sparkinfer/pull/604

@@ -42,8 +42,8 @@ def _inverse(lower, i, j, TOKENS: tl.constexpr):
     do_not_specialize_on_alignment=["a", "b", "a_log", "dt_bias", "starts"],
 )  # fmt: skip
 def prepare_chunks(
-    q, stride_q_token: tl.int64, stride_q_head: tl.int64, stride_q_dim,
-    k, stride_k_token: tl.int64, stride_k_head: tl.int64, stride_k_dim,
+    q, stride_q_token: tl.int64, stride_q_head: tl.int64,
+    k, stride_k_token: tl.int64, stride_k_head: tl.int64,
     a, stride_a_token: tl.int64, stride_a_head: tl.int64,
     b, stride_b_token: tl.int64, stride_b_head: tl.int64,
     a_log, stride_a_log: tl.int64, dt_bias, stride_dt_bias: tl.int64, starts, stride_starts,
@@ -58,12 +58,12 @@ def prepare_chunks(
     first = start + (chunk - first_tile(request, start, TOKENS)) * TOKENS
     if first >= end:
         return
-    offs, offs_key = tl.arange(0, TOKENS), tl.arange(0, KEYS)[None, :].to(tl.int64)
+    offs, offs_key = tl.arange(0, TOKENS), tl.arange(0, KEYS)[None, :]
     token, i, j = first + offs, offs[:, None], offs[None, :]
     mask_token = token < end
     mask = mask_token[:, None] & (offs_key < KEY_DIM)
-    q += head // group * stride_q_head + token[:, None] * stride_q_token + offs_key * stride_q_dim
-    k += head // group * stride_k_head + token[:, None] * stride_k_token + offs_key * stride_k_dim
+    q += head // group * stride_q_head + token[:, None] * stride_q_token + offs_key
+    k += head // group * stride_k_head + token[:, None] * stride_k_token + offs_key
     q, k = tl.load(q, mask=mask, other=0.0), tl.load(k, mask=mask, other=0.0)
     a = tl.load(a + head * stride_a_head + token * stride_a_token, mask=mask_token, other=0.0)
     b = tl.load(b + head * stride_b_head + token * stride_b_token, mask=mask_token, other=0.0)

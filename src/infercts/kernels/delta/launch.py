@@ -49,6 +49,11 @@ def _strided(*tensors: Tensor | None) -> list[Any]:
     return [it for x in tensors for it in ((None, 0) if x is None else (x, *x.stride()))]
 
 
+def _by_rows(*tensors: Tensor) -> list[Any]:
+    """The same without the last stride, which is 1."""
+    return [it for x in tensors for it in (x, *x.stride()[:-1])]
+
+
 def _is_aligned(*tensors: Tensor) -> bool:
     """Whether Triton can prove that each row is made of whole vectors.
 
@@ -114,13 +119,14 @@ def delta_rule(
         "the plan is for a smaller step: one with fewer tokens, requests or heads",
     )
     prepare_chunks[(records,)](
-        *_strided(q, k, a, b, *per_head, starts), *scratch, scale, requests,
+        *_by_rows(q, k), *_strided(a, b, *per_head, starts), *scratch, scale, requests,
         **sizes, TOKENS=CHUNK, **_chunk_options(keys),
     )  # fmt: skip
     tiles = _scan_tiles(keys, value_dim)
     scan_chunks[(requests * heads * ceil_div(value_dim, tiles["ROWS"]),)](
-        *_strided(q, k, v, state, out, starts, batch.slots[:, 0], batch.has_state), *scratch,
-        **sizes, VALUE_DIM=value_dim, TOKENS=CHUNK, **tiles, **hopper.launch_options(),
+        *_by_rows(q, k, v, state, out), *_strided(starts, batch.slots[:, 0], batch.has_state),
+        *scratch, **sizes, VALUE_DIM=value_dim, TOKENS=CHUNK, **tiles,
+        **hopper.launch_options(),
     )  # fmt: skip
 
 
