@@ -68,17 +68,11 @@
 - name: "widening in _turn: tl.load(table + pair * table_strides[1], mask).to(tl.float32) -> tl.load(table + pair * table_strides[1], mask)"
   why: The other operand is fp32, so Triton widens this one itself.
   equivalent: true
-- name: "comparison in _search: middle < high -> middle <= high"
-  why: A middle that equals the upper end gives the same pivot either way.
-  equivalent: true
 - name: "widening in _turn: tl.load(second, mask).to(tl.float32) -> tl.load(second, mask)"
   why: The other operand is fp32, so Triton widens this one itself.
   equivalent: true
 - name: "constant in store_packed: : tl.constexpr = 127 - (<22> if V4 else  -> 23"
   why: A group below 0.06 gets a lower floor for its scale, which the contract allows.
-- name: "mask in _search: (middle > low) & (middle < high) -> middle > low"
-  why: The middle is never above the upper end.
-  equivalent: true
 - name: "widening in _turn: tl.load(first, mask).to(tl.float32) -> tl.load(first, mask)"
   why: The other operand is fp32, so Triton widens this one itself.
   equivalent: true

@@ -126,31 +126,34 @@ faults:
 - name: row-of-nan-writes-at-a-stale-index
   source: https://github.com/ROCm/aiter/pull/3658
   file: *filter
-  edits: {"    if ks is not None:": "    if top == -_INFINITY:\n        tl.store(row + width + 3, 0.0)\n    if ks is not None:"}
+  edits: {"    if ks is not None:": "    if top == -_INFINITY:\n        tl.store(row[0] + width + 3, 0.0)\n    if ks is not None:"}
 - name: filter-asks-for-too-much-shared-memory
   source: https://github.com/modular/modular/issues/6488
   file: *filter
-  edits: {"-_INFINITY, tl.float32)\n    for start in range(0, width, BLOCK):": "-_INFINITY, tl.float32)\n    for start in tl.range(0, width, BLOCK, num_stages=6):"}
+  edits: {"first, first\n    for start in range(0, row[2], BLOCK):": "first, first\n    for start in tl.range(0, row[2], BLOCK, num_stages=6):"}
   only: ["platform/test_compile.py::test_kernels_fit[tokenwise-sm120]"]
 - name: top-k-collapses-beside-a-dominant-logit
   source: https://github.com/FlashML-org/FreeToken/pull/345
   file: *filter
-  edits: {"if k < width:": "if (k < width) & (_split(row, stride, width, cut, top, True, BLOCK)[0] > 1.001):"}
+  edits: {"if k < width:": "if (k < width) & (_split(row, best, cut, top, True)[0] > 1.001):"}
 - name: nucleus-may-be-empty
   file: *filter
   edits: {"tl.exp(cut - top)), 1.0)": "tl.exp(cut - top)), 0.0)"}
 - name: nucleus-not-renormalised-after-top-k
   file: *filter
-  edits: {"goal = p * _split(row, stride, width, cut,": "goal = p * _split(row, stride, width, _LOWEST,"}
+  edits: {"goal = p * _split(row, best, cut,": "goal = p * _split(row, best, _LOWEST,"}
 - name: filter-search-stops-at-a-tolerance
   file: *filter
   edits: {"while low < high:": "while low + 1e-5 < high:"}
 - name: filter-softmax-without-its-maximum
   file: *filter
   edits: {"tl.exp(x - top) if": "tl.exp(x) * tl.exp(-top) if"}
+- name: shortlist-taken-for-the-whole-row
+  file: *filter
+  edits: {"return first, second, tl.max(rest)": "return first, second, tl.minimum(tl.max(rest), -_INFINITY)"}
 - name: ties-counted-afresh-in-each-tile
   file: *filter
-  edits: {"        ties -= tl.sum(is_tied)\n": ""}
+  edits: {"        ties -= tied\n": ""}
 
 # Each needs two or three ordinary properties to meet.
 - name: large-fp16-store-to-fp8-does-not-saturate

@@ -14,7 +14,17 @@ from suite.tokenwise.record import record
 from suite.tokenwise.step import Problem, TokenStep
 
 Pattern = Literal[
-    "mixed", "normal", "negative", "steep", "broad", "close", "masked", "lowest", "ends", "dominant"
+    "mixed",
+    "normal",
+    "negative",
+    "steep",
+    "broad",
+    "close",
+    "masked",
+    "lowest",
+    "ends",
+    "dominant",
+    "periodic",
 ]
 _KS = 1, 2, 5, 20, 50, 128, 256, 257, 1025, 2049
 _PS = 1e-9, 1e-3, 0.1, 0.3, 0.5, 0.5, 0.8, 0.9, 0.95, 0.99, 1.0
@@ -64,6 +74,8 @@ def _row(kind, draws, width):
         x[0], x[-1] = x.max() + 1, x.max() + 1.001  # which tie once they are rounded
     if kind == "dominant":  # which misleads a guess from the row's spread
         x[x.argmin()] = 60
+    if kind == "periodic":  # the best all fall to a few of a kernel's lanes
+        x[::2048] += 20
     changed = {"negative": x - 60, "steep": 10 * x + 300, "broad": x / 40, "flat": 0 * x.abs()}
     return changed.get(kind, x)
 

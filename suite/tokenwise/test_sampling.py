@@ -41,6 +41,12 @@ def test_nucleus_of_thousands(rig):
     check(rig, FILTER, FilterCase(tokens=3, width=20_000, top_k=False, p=0.9, pattern="broad"))
 
 
+@each_filter
+def test_best_logits_in_one_lane(rig, alone):
+    case = FilterCase(tokens=4, width=33_000, k=12, p=0.99, pattern="periodic")
+    check(rig, FILTER, case.but(**alone))
+
+
 def test_ties_across_tiles(rig):
     case = FilterCase(tokens=3, width=20_000, top_k=False, p=0.7, pattern="close", ties=True)
     check(rig, FILTER, case)

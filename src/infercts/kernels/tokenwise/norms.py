@@ -16,7 +16,7 @@ from infercts.kernels.tokenwise.norm_kernel import normalize
 from infercts.protocol.tokenwise import Gating, Norm
 
 _MOST_WIDTH = 2**15  # a row must fit in a program's registers
-_LEAST_COLUMNS, _LEAST_TILE, _ELEMENTS_A_WARP = 128, 2048, 512
+_LEAST_COLUMNS, _LEAST_TILE, _ELEMENTS_A_WARP = 128, 2048, 1024
 
 
 def add_rms_norm(
@@ -70,6 +70,6 @@ def _normalize(
         normalize[(count,)](
             *strided(*rows, weight, norm.bias), tokens * heads, heads, width, eps, offset,
             int(gating.function == "silu"), int(gating.gate_first), CENTERED=bool(norm.centered),
-            num_warps=min(16, tile["ROWS"] * columns // _ELEMENTS_A_WARP),
+            num_warps=min(16, max(4, columns // _ELEMENTS_A_WARP)),
             **tile, **hopper.launch_options(),
         )  # fmt: skip
