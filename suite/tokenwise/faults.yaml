@@ -141,7 +141,7 @@ faults:
   edits: {"tl.exp(cut - top)), 1.0)": "tl.exp(cut - top)), 0.0)"}
 - name: nucleus-not-renormalised-after-top-k
   file: *filter
-  edits: {"goal = p * _split(row, best, cut,": "goal = p * _split(row, best, _LOWEST,"}
+  edits: {"goal = p * _split(row, best, cut,": "goal = p * _split(row, best, tl.minimum(cut, _LOWEST),"}
 - name: filter-search-stops-at-a-tolerance
   file: *filter
   edits: {"while low < high:": "while low + 1e-5 < high:"}
