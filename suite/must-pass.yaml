@@ -6153,6 +6153,8 @@ portable:
 - suite/tokenwise/test_rope.py::test_whole_range_of_the_type[bfloat16]
 - suite/tokenwise/test_rope.py::test_whole_range_of_the_type[float16]
 - suite/tokenwise/test_sampling.py::test_best_logits_at_the_ends_of_a_real_vocabulary
+- suite/tokenwise/test_sampling.py::test_best_logits_in_one_lane[top-k]
+- suite/tokenwise/test_sampling.py::test_best_logits_in_one_lane[top-p]
 - suite/tokenwise/test_sampling.py::test_k_of_one_where_the_best_logits_tie
 - suite/tokenwise/test_sampling.py::test_nucleus_of_thousands
 - suite/tokenwise/test_sampling.py::test_one_k_for_all_rows[2049]
