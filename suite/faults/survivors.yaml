@@ -81,3 +81,9 @@
   equivalent: true
 - name: "constant in store_packed:  = 127 - (22 if V4 else <13>)  # the flo -> 14"
   why: A group below 0.06 gets a lower floor for its scale, which the contract allows.
+- name: "widening in _turn: tl.load(both, in_row).to(tl.float32) -> tl.load(both, in_row)"
+  why: The other operand is fp32, so Triton widens this one itself.
+  equivalent: true
+- name: "constant in store_packed: GROUPS: tl.constexpr = <512> // GROUP -> 513"
+  why: 513 and 512 have the same quotient by 64 and by 128.
+  equivalent: true

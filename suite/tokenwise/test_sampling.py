@@ -47,6 +47,11 @@ def test_best_logits_in_one_lane(rig, alone):
     check(rig, FILTER, case.but(**alone))
 
 
+def test_nucleus_ends_among_ties_below_the_best(rig):
+    case = FilterCase(top_k=False, width=3000, p=0.97, pattern="negative", ties=True)
+    check(rig, FILTER, case)
+
+
 def test_ties_across_tiles(rig):
     case = FilterCase(tokens=3, width=20_000, top_k=False, p=0.7, pattern="close", ties=True)
     check(rig, FILTER, case)
