@@ -6156,6 +6156,7 @@ portable:
 - suite/tokenwise/test_sampling.py::test_best_logits_in_one_lane[top-k]
 - suite/tokenwise/test_sampling.py::test_best_logits_in_one_lane[top-p]
 - suite/tokenwise/test_sampling.py::test_k_of_one_where_the_best_logits_tie
+- suite/tokenwise/test_sampling.py::test_nucleus_ends_among_ties_below_the_best
 - suite/tokenwise/test_sampling.py::test_nucleus_of_thousands
 - suite/tokenwise/test_sampling.py::test_one_k_for_all_rows[2049]
 - suite/tokenwise/test_sampling.py::test_one_k_for_all_rows[256]
