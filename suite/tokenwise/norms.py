@@ -173,7 +173,10 @@ NORM = record(
         "16384 columns": _HIDDEN.but(width=16384),
         "heads of 128": NormCase(heads=8, width=128, residual=False),
     },
-    timed={f"add_rms_norm-{n}x4096": (_HIDDEN.but(tokens=n), 4096 * 8, {}) for n in (64, 8192)},
+    timed={
+        "add_rms_norm-64x4096": (_HIDDEN.but(tokens=64), 4096 * 8, {}),
+        "add_rms_norm-8192x4096": (_HIDDEN.but(tokens=8192), 4096 * 8, {"sm90": 0.8}),
+    },
     shapes_of=_norms_of,
     unit_tests=[NormCase(pattern="normal", residual=adds) for adds in (False, True)],
 )
@@ -195,7 +198,7 @@ GATED_NORM = record(
     rows=22,
     drawn=_DRAWN,
     compiled={"heads of 128": _HEADS},
-    timed={"gated_norm-8192x32x128": (_HEADS.but(tokens=8192), 4096 * 6, {})},
+    timed={"gated_norm-8192x32x128": (_HEADS.but(tokens=8192), 4096 * 6, {"sm90": 0.8})},
     shapes_of=_gated_norms_of,
     unit_tests=[GatedNormCase(pattern="normal")],
 )

@@ -143,7 +143,9 @@ ROPE = record(
         "pattern": values("pattern", "angles", "exact", "wide"),
     },
     compiled={"halves": LLAMA, "interleaved, fp32 table": DEEPSEEK.but(fp32_table=True)},
-    timed={"rope-8192x40x128": (LLAMA.but(tokens=8192, pattern="unit"), 40 * 128 * 4, {})},
+    timed={
+        "rope-8192x40x128": (LLAMA.but(tokens=8192, pattern="unit"), 40 * 128 * 4, {"sm90": 0.8})
+    },
     shapes_of=_shapes_of,
     unit_tests=[RopeCase(pattern="unit", interleaved=pairs) for pairs in (False, True)],
 )

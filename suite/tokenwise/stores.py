@@ -190,8 +190,8 @@ KV_STORE = record(
     drawn={"heads": values("heads", 1, 2, 3, 5)},
     compiled={"16-bit": _LLAMA, "fp8 cache": _LLAMA.but(fp8=True)},
     timed={
-        "kv_store-8192x8x128": (_LLAMA, 8 * 256 * 4, {}),
-        "kv_store-8192x8x128-fp8": (_LLAMA.but(fp8=True), 8 * 256 * 3, {}),
+        "kv_store-8192x8x128": (_LLAMA, 8 * 256 * 4, {"sm90": 0.8}),
+        "kv_store-8192x8x128-fp8": (_LLAMA.but(fp8=True), 8 * 256 * 3, {"sm90": 0.8}),
     },
     shapes_of=_kv_of,
     unit_tests=[KvCase(), KvCase(fp8=True, descales=(1.0, 1.0))],
@@ -216,7 +216,11 @@ LATENT_STORE = record(
     drawn={},
     compiled={name: LatentCase(format=name) for name in (*PACKINGS, "plain")},
     timed={
-        "latent_store-8192-v32": (LatentCase(tokens=8192, format="v32", prefill=True), 1808, {})
+        "latent_store-8192-v32": (
+            LatentCase(tokens=8192, format="v32", prefill=True),
+            1808,
+            {"sm90": 0.7},
+        )
     },
     shapes_of=_latent_of,
     unit_tests=[LatentCase(format=name) for name in ("plain", *PACKINGS)],
