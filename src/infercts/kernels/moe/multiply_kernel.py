@@ -97,15 +97,8 @@ def _store(total, out, is_real, block, size, stride_out, gated, glu, KIND: tl.co
         *("stride_w_expert", "stride_w_row", "stride_w_column", "size", "depth"),
         *("scales", "stride_scales_expert", "stride_scales_row", "stride_scales_step", "row_shift"),
         *("factors", "stride_factors", "input_scale", "has_factors", "has_input_scale"),
-        *(
-            "bias",
-            "stride_bias_expert",
-            "stride_bias_row",
-            "has_bias",
-            "slots",
-            "is_ahead",
-            "gated",
-        ),
+        *("bias", "stride_bias_expert", "stride_bias_row", "has_bias"),
+        *("slots", "is_ahead", "gated"),
     ]
 )
 def multiply(
@@ -158,12 +151,10 @@ def multiply(
     column = tl.arange(0, STEP)[None, :]
     w += expert * stride_w_expert + loaded[:, None] * stride_w_row
     scales += expert * stride_scales_expert + (loaded >> row_shift) * stride_scales_row
-    if is_ahead:
+    if is_ahead:  # the first 16 runs of 64 bytes in each row
         run = tl.arange(0, 16)[None, :] * (512 // w.dtype.element_ty.primitive_bitwidth)
         run = tl.where(run < stored, run, 0)
-        fetch_into_cache(
-            w + (run // 64 * stride_w_column if IS_FP4 else run * stride_w_column), HOPPER
-        )
+        fetch_into_cache(w + (run // 64 if IS_FP4 else run) * stride_w_column, HOPPER)
         follow_previous_kernel(HOPPER)
     row = (pair // pairs_per_row).to(tl.int64)
     total = tl.zeros([UNITS, TOKENS], tl.float32)
@@ -214,14 +205,5 @@ def multiply(
     _store(total * factor + offset, places, pair >= 0, block, size, stride_out, gated, glu, KIND)
     if EXTRA:
         places = out + more.to(tl.int64) * stride_out
-        _store(
-            more_total * factor + offset,
-            places,
-            more >= 0,
-            block,
-            size,
-            stride_out,
-            gated,
-            glu,
-            KIND,
-        )
+        more_total = more_total * factor + offset
+        _store(more_total, places, more >= 0, block, size, stride_out, gated, glu, KIND)
