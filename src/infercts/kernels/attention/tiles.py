@@ -88,6 +88,8 @@ def _for_hopper(tiles: Tiles, request_rows: int, is_fp8: bool, shared_bytes: int
     keys = 128 if rows == _MOST_ROWS and v_width <= 128 and k_width < 256 else 64
     needed = 2 * (rows * k_width + 2 * keys * (k_width + v_width))
     resident = min(_MOST_ROWS // rows, shared_bytes // needed)
+    if not resident:  # a rehearsal on a smaller card
+        return tiles
     return Tiles(
         rows, keys, tiles.k_main, tiles.k_tail, v_width, warps=rows // 16, stages=2,
         programs_per_unit=resident, buffers=2, overlaps=True,
