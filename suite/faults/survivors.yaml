@@ -87,3 +87,6 @@
 - name: "constant in store_packed: GROUPS: tl.constexpr = <512> // GROUP -> 513"
   why: 513 and 512 have the same quotient by 64 and by 128.
   equivalent: true
+- name: "comparison in filter_logits: tied > tl.maximum(ties, 0.0) -> tied >= tl.maximum(ties, 0.0)"
+  why: Where all of a tile's ties may stay, ranking them keeps them all too.
+  equivalent: true
