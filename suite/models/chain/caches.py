@@ -192,7 +192,8 @@ class LatentCache:
 def _latent_needs(chain, part, cache, uses, sizes, **others):
     uses = uses | {"fp8-cache": cache.is_fp8, "sinks": part.sinks}
     shape = {"head_size": part.key_size, "page_size": cache.pages.size}
-    return chain.needs(uses, sizes | {"heads": part.heads}, **shape, **others)
+    sizes = sizes | {"heads": part.heads, "key_size": part.key_size}
+    return chain.needs(uses, sizes, **shape, **others)
 
 
 def latent_attention(chain, part, q, cache):
