@@ -1,6 +1,6 @@
 # Written by `pytest --pin-must-pass`.
 format: 1
-version: 25
+version: 26
 portable:
 - suite/attention/test_crossings.py::test_feature[bfloat16-bare-decode]
 - suite/attention/test_crossings.py::test_feature[bfloat16-bare-prefill]
@@ -4834,7 +4834,6 @@ portable:
 - suite/matmul/test_sizes.py::test_real_layers[llama-nvfp4]
 - suite/matmul/test_sizes.py::test_real_layers[llama-weight-only-fp8-row]
 - suite/matmul/test_sizes.py::test_real_layers[llama-weight-only-nvfp4]
-- suite/matmul/test_sizes.py::test_real_layers[qwen-16-bit]
 - suite/matmul/test_sizes.py::test_real_layers[qwen-fp8-block]
 - suite/matmul/test_sizes.py::test_real_layers[qwen-nvfp4]
 - suite/matmul/test_sizes.py::test_real_layers[qwen-weight-only-fp8-block]

@@ -100,7 +100,7 @@ def _shifts(case, depth, draws):
     if is_free:
         return draws.uniform(-reach, reach, count).round()
     # No model's weights are huge, so only quantised activations become tiny.
-    shift = draws.python.choice([-reach, reach if a_format else 4])
+    shift = -reach if case.pattern == "one-hot" else reach if a_format else 4
     return torch.full((count,), shift, dtype=torch.float64)
 
 

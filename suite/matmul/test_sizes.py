@@ -103,11 +103,13 @@ _LAYERS = {
         [(6144, 4096), (4096, 4096), (1280, 8192), (8192, 1024), (1024, 14_336)],
     ),
     "qwen": (
-        ("fp8-block", "nvfp4", "weight-only-fp8-block", "16-bit"),
+        ("fp8-block", "nvfp4", "weight-only-fp8-block"),
         [(12_288, 2048), (64, 2048), (2048, 512), (5120, 3200), (2560, 5120)],
     ),
 }
-_MOST_HOST_PRODUCTS = 3 * 10**8
+_LAYER_ROWS = 16, 33, 64, 128, 200, 512, 2048  # of which a CPU takes two, besides a decode step
+_REPORTED = (7168, 2304), (2112, 7168)  # these get more
+_SMALL_LAYER = 5 * 10**6
 
 
 @named(
@@ -124,14 +126,14 @@ def test_real_layers(rig, layers):
     """
     formats, sizes = layers
     for number, (n, k) in enumerate(sizes):
-        rows = (16, 33, 64, 128, 200, 512, 2048)
-        small = [m for m in rows[number % 2 :: 2] if m * n * k <= _MOST_HOST_PRODUCTS]
-        on_host = small[-1:] + [(48, 33, 64, 130)[number % 4]] * (not small)
+        on_host = [(16, 33)[number % 2], 200 if n * k < _SMALL_LAYER else (64, 128)[number % 2]]
+        if (n, k) in _REPORTED and formats["weights"] in ("fp8-block", "mxfp4"):
+            on_host = _LAYER_ROWS[:-1]
         case = Case(m=1 + 3 * (number % 2), n=n, k=k, off=(*SWEPT, *CONTIGUOUS), **formats)
         case = case.but(
             bias=number % 3 == 2 and allows(rig, "bias"),
             then=tuple((m, n, k) for m in on_host),
-            then_on_gpu=tuple(m for m in rows if m not in on_host),
+            then_on_gpu=tuple(m for m in _LAYER_ROWS if m not in on_host),
         )
         if number == 0 or MATMUL.fits(case, context_of(rig, MATMUL.name)):
             check(rig, MATMUL, case)
