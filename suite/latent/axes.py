@@ -92,7 +92,7 @@ def _sparse_cost(case):
 SPARSE = {
     "list": classes(_longest, 7, 128, 130, 512, 2048),
     "sources": {"one-source": setting()} | classes(_second, 512, two_sources=70),
-    "step": classes(_tokens, one_row=1, decode=5, batch=67, prefill=300),
+    "step": classes(_tokens, one_row=1, decode=5, batch=33, prefill=140),
     **_SHARED,
     "format": {
         "v4": setting(format="v4"),
