@@ -6,7 +6,7 @@ faults:
 - name: tile-over-the-shared-memory-limit
   source: https://github.com/vllm-project/vllm/pull/54013
   file: kernels/attention/tiles.py
-  edits: {"shared_bytes // needed": "2 * shared_bytes // needed"}
+  edits: {"min(shared_bytes // needed": "min(2 * shared_bytes // needed"}
   only: [platform/test_compile.py]
   marker: sm120
 - name: higher-capability-taken-as-a-superset
