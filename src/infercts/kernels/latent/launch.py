@@ -114,7 +114,9 @@ def _check_plan(plan: Plan, planner: str, wanted: tuple[object, ...]) -> None:
 def _source(keys: Keys, is_used: bool) -> tuple[object, ...]:
     cache, slots, lengths = keys.cache, keys.slots, keys.lengths
     lists = slots, *slots.stride(), slots.shape[1] * is_used, lengths, lengths.stride(0)
-    return cache, cache.stride(), *divisor(cache.shape[1]), *lists
+    # Wrapped, so that AMD's compiler does not give a small cache another kind of pointer than a
+    # large one: Triton 3.6 cannot choose between the two kinds.
+    return triton.reinterpret(cache, cache.dtype), cache.stride(), *divisor(cache.shape[1]), *lists
 
 
 def _results(out: Tensor, lse: Tensor | None, scoring: Scoring, plan: Plan) -> tuple[object, ...]:

@@ -33,8 +33,8 @@ def tiles_for(rows: int, format: str, q: Tensor, cache: Tensor, target: Target |
     Triton divides the stages between the slots and the keys: 3 load one tile ahead, and 5 two.
     """
     edges = (0, 128, 256, 384, *((448, 512) if format == "v4" else sorted({512, q.shape[2]})))
-    if target is None or (not target.is_amd and target.shared_memory_bytes < _USUAL_BYTES):
-        return Tiles(FEWEST_ROWS, 16, edges, 4, 2)
+    if target is None or target.shared_memory_bytes < _USUAL_BYTES:
+        return Tiles(FEWEST_ROWS, 32 if target and target.is_amd else 16, edges, 4, 1)
     if target.is_amd:
         return Tiles(FEWEST_ROWS, 32, edges, 4, 2)
     if target.arch != "sm_90" or target.shared_memory_bytes < _ROOMY_BYTES:
