@@ -90,3 +90,12 @@
 - name: "comparison in filter_logits: tied > tl.maximum(ties, 0.0) -> tied >= tl.maximum(ties, 0.0)"
   why: Where all of a tile's ties may stay, ranking them keeps them all too.
   equivalent: true
+- name: "constant in _whole_vectors: VECTOR: tl.constexpr = <128> // pointer. -> 129"
+  why: 129 and 128 have the same quotient by 8 and by 16.
+  equivalent: true
+- name: "extreme in _load_once: max(32 * WARPS // places.shape[0], 1) -> min(32 * WARPS // places.shape[0], 1)"
+  why: Each scale is then loaded by every lane that uses it, which is only slower.
+  equivalent: true
+- name: "constant in _load_once: IES: tl.constexpr = max(<32> * WARPS //  -> 33"
+  why: With 4 or 8 warps and 32 or 64 tokens, the quotient is the same.
+  equivalent: true

@@ -1,7 +1,7 @@
 # Faults of routing and of experts.
 reached_by:
   kernels/moe/route: [moe/test_routing.py]
-  kernels/moe/: [moe/test_experts.py, moe/test_sizes.py]
+  kernels/moe/: [moe/test_experts.py, moe/test_sizes.py, selftest/kernels/test_builtin_moe.py]
 other_paths: [{fp4_dot: unpacked}]
 faults:
 - name: routing-weights-keep-the-bias

@@ -43,7 +43,7 @@ class RouteCase(ServingCase, frozen=True, kw_only=True):
     chosen: int = 6
     groups: int = 1
     kept_groups: int = 1
-    bias: Literal["small", "deciding", "negative", "large"] | None = None
+    bias: Literal["small", "deciding", "negative", "large", "zero"] | None = None
     renormalize: bool = True
     scale: float = 1.0
     padding: bool = False  # whether some rows are marked as padding
@@ -108,7 +108,7 @@ class RouteProblem:
         logits = PATTERNS[case.pattern](1.5 * draws.normal(*shape), draws.uniform(0, 1, *shape))
         self.logits, self.bias, self.padding = logits.to(getattr(torch, case.dtype)), None, None
         if case.bias:
-            mean, spread = BIASES[case.bias]
+            mean, spread = BIASES.get(case.bias, (0, 0))
             spread *= 8 / case.experts if case.score == "softmax" else 1
             self.bias = (mean + spread * draws.normal(case.experts)).float()
         if case.padding:  # the last row, and some among the real ones

@@ -92,6 +92,7 @@ def test_sums_are_kept_in_fp32(rig, sizes, format):
         "no-tokens": NEAR.but(tokens=0, off=(Condition.PADDING,)),
         "only-padding": NEAR.but(tokens=0),
         "one-token": NEAR.but(tokens=1, off=(Condition.PADDING,)),
+        "whole-tiles": NARROW.but(hidden=256, width=128, tokens=2, off=NO_PADDING),
         "one-expert": NEAR.but(experts=1, chosen=1),
         "all-are-chosen": NEAR.but(chosen=4),
         "22-choices": NARROW.but(tokens=1, experts=24, chosen=22, off=NO_PADDING),

@@ -75,6 +75,7 @@ def test_model_at_each_size_of_batch(rig, case):
         "whole-groups-are-chosen": V32.but(experts=24, groups=6, kept_groups=2),
         "all-groups-are-kept": V32.but(kept_groups=8),
         "one-group-is-kept": V32.but(groups=4, kept_groups=1),
+        "ranks-of-exactly-0": V32.but(experts=16, chosen=4, bias="zero", pattern="masked"),
         "16-groups": V32.but(groups=16, kept_groups=5),
         "groups-with-no-bias": V32.but(bias=None, pattern="lone-best"),
         "70000-tokens": BASE.but(tokens=70_000, experts=8, chosen=2),

@@ -139,7 +139,7 @@ def test_unpacking_is_exact_and_leaves_activations_alone(rig_with, format, patte
     """So it passes with none of the roundings that the builtin declares for other cards."""
     rig = rig_with("builtin", target=target_named("sm90"))
     rig.setup.backend.scopes["experts"] = Scope()
-    case = ExpertsCase(format=format, pattern=pattern, tokens=20, experts=2, chosen=1, off=PLAIN)
+    case = ExpertsCase(format=format, pattern=pattern, tokens=40, experts=2, chosen=1, off=PLAIN)
     check(rig, EXPERTS, case.but(subnormal_scales=True))
 
 
