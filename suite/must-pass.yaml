@@ -1,6 +1,6 @@
 # Written by `pytest --pin-must-pass`.
 format: 1
-version: 26
+version: 27
 portable:
 - suite/attention/test_crossings.py::test_feature[bfloat16-bare-decode]
 - suite/attention/test_crossings.py::test_feature[bfloat16-bare-prefill]
@@ -5493,6 +5493,7 @@ portable:
 - suite/moe/test_experts.py::test_choices[one-token]
 - suite/moe/test_experts.py::test_choices[only-padding]
 - suite/moe/test_experts.py::test_choices[past-4096-choices]
+- suite/moe/test_experts.py::test_choices[whole-tiles]
 - suite/moe/test_experts.py::test_choices[zero-and-negative-weights]
 - suite/moe/test_experts.py::test_condition_with_every_operand[odd-strides-16-bit]
 - suite/moe/test_experts.py::test_condition_with_every_operand[odd-strides-fp8-block]
@@ -5641,6 +5642,7 @@ portable:
 - suite/moe/test_routing.py::test_extent[one-expert]
 - suite/moe/test_routing.py::test_extent[one-group-is-kept]
 - suite/moe/test_routing.py::test_extent[padding-in-groups]
+- suite/moe/test_routing.py::test_extent[ranks-of-exactly-0]
 - suite/moe/test_routing.py::test_extent[whole-groups-are-chosen]
 - suite/moe/test_routing.py::test_model[deepseek-v2]
 - suite/moe/test_routing.py::test_model[deepseek-v3.2]
