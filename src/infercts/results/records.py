@@ -17,7 +17,7 @@ OTHER_SUBJECTS = {
     "memory": "llama.cpp's memory use",
     "platform": "what kernels take for granted about a card",
 }
-NOT_TESTED = ("GEMM", "MoE", "interconnect")
+NOT_TESTED = ("interconnect",)
 
 Text = Annotated[str, Meta(min_length=1)]
 
