@@ -9,6 +9,10 @@ from infercts.harness.cases.machine import this_machine
 from infercts.kernels.latent.tiles import divisor
 from infercts.targets import target_named
 from suite.common.drawing import Draws
+from suite.common.operation import check
+from suite.latent.case import DenseCase, SparseCase
+from suite.latent.operations import DENSE, SPARSE
+from suite.naming import named
 from suite.selftest.kernels.test_builtin import call, ints, zeros
 
 pytestmark = pytest.mark.selftest
@@ -157,3 +161,17 @@ def test_division_by_a_page_size_is_exact(size):
     assert 2**31 <= reciprocal < 2**32
     for slot in 0, size - 1, size, last - 1, last, 2**31 - 1:
         assert 2 * slot * reciprocal >> 32 >> shift == slot // size
+
+
+@named(
+    "row",
+    {
+        "dense": (DENSE, DenseCase(requests=((5, 200), (1, 70)), heads=20, page_size=128, units=3)),
+        "sparse": (SPARSE, SparseCase(lengths=(70,), second=(40,), heads=72, units=4)),
+    },
+)
+def test_hoppers_wide_blocks(rig_with, row):
+    """Without a card, the other cases plan for a target that has only narrow ones."""
+    rig = rig_with("builtin", target=target_named("sm90"))
+    check(rig, *row)
+    assert rig.bound_used > 0

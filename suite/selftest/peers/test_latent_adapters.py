@@ -56,7 +56,9 @@ def flash_mla_with_kvcache(q, cache, table, cache_seqlens, head_dim_v, **given):
             sources.append(Keys(given["extra_k_cache"][:, :, 0], format, *lists))
         plain.sparse_attention(rows, sources, out, lse, scoring)
     out, lse = out.unflatten(0, (requests, each)), lse.nan_to_num(neginf=torch.inf)
-    return given.get("out", out).copy_(out), lse.unflatten(0, (requests, each)).mT
+    if table is not None and "out" in given:
+        assert given["out"].shape == (requests, 1, each * q.shape[2], 512)
+    return given.get("out", out).view_as(out).copy_(out), lse.unflatten(0, (requests, each)).mT
 
 
 FlashMLASchedMeta = SimpleNamespace

@@ -64,7 +64,8 @@ def latent_attention(
     schedule, lengths, rows, places = step
     rest = {"cache_seqlens": lengths, "tile_scheduler_metadata": schedule}
     if rows is None:
-        q, by_request = (torch.unflatten(x, 0, (len(lengths), -1)) for x in (q, out))
+        q = torch.unflatten(q, 0, (len(lengths), -1))
+        by_request = out.view(len(lengths), 1, -1, VALUE_SIZE)  # it folds tokens into the heads
         _, logs = _dense(q, cache, batch, scoring, out=by_request, **rest)
     else:
         result, logs = _dense(q[rows], cache, batch, scoring, **rest)
