@@ -99,3 +99,15 @@
 - name: "constant in _load_once: IES: tl.constexpr = max(<32> * WARPS //  -> 33"
   why: With 4 or 8 warps and 32 or 64 tokens, the quotient is the same.
   equivalent: true
+- name: "stride in multiply: (run // 64 if IS_FP4 else run) * stride_w_column -> run // 64 if IS_FP4 else run"
+  why: The addresses are only a hint to the cache.
+  equivalent: true
+- name: "comparison in multiply: more >= 0 -> more > 0 (2)"
+  why: A slot lists its pairs in rising order, so pair 0 is never among its extra rows.
+  equivalent: true
+- name: "widening in multiply: tl.load(bias, has_bias != 0, other=0.0).to(tl.float32) -> tl.load(bias, has_bias != 0, other=0.0)"
+  why: The sum with the fp32 total widens the bias anyway.
+  equivalent: true
+- name: "constant in multiply: ange(0, 16)[None, :] * (<512> // w.dtype. -> 513"
+  why: 513 and 512 have the same quotient by 8 and by 16.
+  equivalent: true

@@ -81,7 +81,8 @@ def dense_case(**fields):
     return ExpertsCase(pattern="normal", shift=0, any_scales=False, **fields)
 
 
-def experts_workload(tokens, must_reach=None, **fields):
+def experts_workload(tokens, on_sm90=None, **fields):
+    """`on_sm90` is the fraction of the floor's speed that the builtin must reach there."""
     case, bytes_each, unit = dense_case(tokens=tokens, **fields), 2, "bf16"
     if case.format != UNQUANTIZED:
         form = FORMATS[case.format]
@@ -90,7 +91,9 @@ def experts_workload(tokens, must_reach=None, **fields):
     moved = len(_choices(case).unique()) * weights * bytes_each + 4 * tokens * case.hidden
     work = Work(int(moved), 2 * tokens * case.chosen * weights, unit)
     name = {"bf16": "bf16", "fp8": "fp8"}.get(unit, case.format)
-    return Workload(case, work, TimedExperts, must_reach or {}, group=f"experts-{name}")
+    return Workload(
+        case, work, TimedExperts, {"sm90": on_sm90} if on_sm90 else {}, group=f"experts-{name}"
+    )
 
 
 def route_workload(**fields):

@@ -121,7 +121,9 @@ class RouteStep(Step):
         self._stage, self._problem, self._backend = stage, problem, context.backend
         case, logits, bias, padding = problem.case, problem.logits, problem.bias, problem.padding
         if padding is not None:
-            logits = torch.where(padding[:, None], stage.blank(logits.shape, logits.dtype), logits)
+            # Some keep their logits, since a kernel may give NaN a weight of 0 in any row.
+            is_blank = padding & (padding.cumsum(0) % 2 == 1)
+            logits = torch.where(is_blank[:, None], stage.blank(logits.shape, logits.dtype), logits)
         self._routing = Routing(
             score=case.score,
             renormalize=case.renormalize,

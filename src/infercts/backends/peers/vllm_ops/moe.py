@@ -133,8 +133,6 @@ def _pack_marlin(layer: Experts) -> moe.PackedLayer:
     else:
         each = [x for m in (up, down) for x in (m.values, m.scales, m.global_scale)]
         w1, scales1, wholes[0], w2, scales2, wholes[1] = entry(_PACK_NVFP4)(module, *each, True)
-        permute = entry(_UTILS + "marlin_utils.marlin_permute_bias")
-        biases = [None if x is None else torch.stack(list(map(permute, x))) for x in biases]
     glu = layer.glu
     run = partial(
         entry(_MARLIN),
@@ -192,7 +190,7 @@ MARLIN = _adapter(
         dtypes=("bfloat16",),
         formats=("mxfp4", "nvfp4"),
         sizes={"experts": _ALIGNED_EXPERTS},
-        without=_WITHOUT,
+        without=(*_WITHOUT, "bias+nvfp4"),  # vLLM packs none, and the kernel would scale it
         roundings=("16-bit-weights",),
     ),
 )
