@@ -2,7 +2,7 @@
 reached_by:
   kernels/delta/conv_kernel.py: [delta/test_convolution.py]
   kernels/delta/tiles_kernel.py: [delta]
-  kernels/delta/: [delta/test_rule.py]
+  kernels/delta/: [delta/test_rule.py, selftest/kernels/test_builtin_delta.py]
 faults:
 # In the report the gates sum to 0, which these cannot. The two exponentials still leave the range.
 - name: decay-as-a-product-of-two-exponentials

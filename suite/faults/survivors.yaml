@@ -111,3 +111,18 @@
 - name: "constant in multiply: ange(0, 16)[None, :] * (<512> // w.dtype. -> 513"
   why: 513 and 512 have the same quotient by 8 and by 16.
   equivalent: true
+- name: "mask in recur: last_kept >= 0 -> no mask"
+  why: The mask guards against an accepted count of 0, which the contract does not allow.
+  equivalent: true
+- name: "constant in recur: ources, targets, gates, <1>, False) -> 2"
+  why: A decode step has no second token, so all its loads and stores are masked.
+  equivalent: true
+- name: "widening in convolve_and_shift: inputs.to(tl.float32) -> inputs"
+  why: The weights are fp32, so the product widens the inputs anyway.
+  equivalent: true
+- name: "widening in convolve_and_shift: inputs.to(tl.float32) -> inputs (2)"
+  why: The weights are fp32, so the product widens the inputs anyway.
+  equivalent: true
+- name: "widening in scan_chunks: values.to(tl.float32) -> values"
+  why: What is subtracted is fp32, so the difference widens the values anyway.
+  equivalent: true

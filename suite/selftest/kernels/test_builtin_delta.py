@@ -5,6 +5,8 @@ import torch
 
 from infercts import Gates, Planning, SlotBatch
 from infercts.errors import InputError
+from suite.common.batching import int32
+from suite.common.drawing import Draws
 from suite.common.operation import check
 from suite.delta.operations import DELTA_RULE
 from suite.selftest.kernels.test_builtin import call, ints, zeros
@@ -98,3 +100,26 @@ def test_prefill_needs_no_plan(rig_with, monkeypatch):
     monkeypatch.delattr(rig.setup.backend.implementation, "plan_delta")
     check(rig, DELTA_RULE, DELTA_RULE.typical.but(heads=(1, 1)))
     assert rig.backend.called == {"delta_rule"}
+
+
+def test_chunked_prefill_takes_any_strides_for_its_small_tensors(rig_with):
+    """The condition odd-strides does not reach it, since that also spreads q, k and v."""
+    rig, draws = rig_with("builtin"), Draws(0)
+    q, k, v = draws.normal(3, 70, 2, 16).to(rig.device, torch.bfloat16)
+    small = [*draws.normal(2, 70, 2).bfloat16(), *(draws.normal(2, 2).float() - 1)]
+    small += int32([0, 3, 70]), int32([[2], [1]]), torch.tensor([False, True])
+
+    def results(spread):
+        a, b, a_log, dt_bias, *indices = (spread(x.to(rig.device)) for x in small)
+        state, out = floats(3, 2, 16, 16) + 1, torch.zeros_like(v)
+        batch = SlotBatch(*indices, max_query_len=67)
+        rig.backend.delta_rule(q, k, v, a, b, state, out, batch, Gates(a_log, dt_bias, 1.0))
+        return state, out
+
+    spread_out = results(lambda x: torch.stack([x, x.new_zeros(x.shape)], -1)[..., 0])
+    assert all(map(torch.equal, spread_out, results(lambda x: x)))
+
+
+def test_one_row_over_a_tile(rig_with):
+    case = DELTA_RULE.typical.but(step="decode", requests=((1, 2),), head_size=(16, 129))
+    check(rig_with("builtin"), DELTA_RULE, case)

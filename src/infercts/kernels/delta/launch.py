@@ -18,6 +18,8 @@ from infercts.protocol import Allocator, Gates, Planning, SlotBatch
 
 CHUNK = 64
 _LEAST_DOT = _ALIGNMENT = 16
+_LARGEST_CHUNKED_KEY = 128
+_RESIDENT_WARPS = 4096  # roughly, on a whole card
 _CONV_TOKENS, _CONV_CHANNELS = 16, 256
 
 
@@ -54,40 +56,35 @@ def _by_rows(*tensors: Tensor) -> list[Any]:
     return [it for x in tensors for it in (x, *x.stride()[:-1])]
 
 
-def _is_aligned(*tensors: Tensor) -> bool:
-    """Whether Triton can prove that each row is made of whole vectors.
+def _suits_chunks(keys: int, *tensors: Tensor) -> bool:
+    """Whether a chunk's keys can be loaded ahead: few enough, and in rows of whole vectors.
 
-    Otherwise the chunked kernels spill kilobytes, and Triton 3.6's build for Hopper faults.
+    For other tensors, Triton 3.6's builds of the chunked kernels fault on Hopper.
     """
-    return all(
+    return keys <= _LARGEST_CHUNKED_KEY and all(
         x.stride(-1) == 1
         and not any(n % _ALIGNMENT for n in (x.data_ptr(), x.shape[-1], *x.stride()[:-1]))
         for x in tensors
     )
 
 
-def _recurrent_tiles(keys: int, value_dim: int, state: Tensor) -> dict[str, int]:
+def _recurrent_tiles(keys: int, v: Tensor, state: Tensor, batch: SlotBatch) -> dict[str, int]:
     """One warp, since more would sum through shared memory; and 64 bytes of state a thread."""
     if active_target() is None:  # the interpreter pays by the program
-        return {"ROWS": min(128, power_of_two_above(value_dim)), "TOKENS": 2}
-    return {"ROWS": 2048 // state.element_size() // keys, "TOKENS": 4, "num_warps": 1}
+        return {"ROWS": min(128, power_of_two_above(v.shape[2])), "TOKENS": 2}
+    rows = 2048 // state.element_size() // keys
+    # Fewer tokens at a time take fewer registers, which pays once the programs fill the card.
+    # That has been measured only for the usual layer.
+    is_usual = (v.dtype, state.dtype, *state.shape[2:]) == (torch.bfloat16, torch.float32, 128, 128)
+    is_full = len(batch.slots) * v.shape[1] * v.shape[2] > rows * _RESIDENT_WARPS
+    tokens = 2 if batch.accepted is not None and is_usual and is_full else 4
+    return {"ROWS": rows, "TOKENS": tokens, "num_warps": 1}
 
 
-def _chunk_warps(keys: int) -> int:
-    """On CDNA, more than four would each get half as many registers."""
-    return 8 if keys > 128 and not is_cdna() else 4
-
-
-def _chunk_options(keys: int) -> dict[str, int]:
-    return {"num_warps": _chunk_warps(keys), **hopper.launch_options()}
-
-
-def _scan_tiles(keys: int, value_dim: int) -> dict[str, int]:
-    rows = 32 if keys <= 128 else _LEAST_DOT
+def _scan_tiles(value_dim: int) -> dict[str, int]:
     if active_target() is None:
-        rows = min(128, max(_LEAST_DOT, power_of_two_above(value_dim)))
-    stages = 1 if is_cdna() or keys > 128 else 3 if hopper.is_active() else 2
-    return {"ROWS": rows, "STAGES": stages, "num_warps": _chunk_warps(keys)}
+        return {"ROWS": min(128, power_of_two_above(value_dim)), "STAGES": 1}
+    return {"ROWS": 32, "STAGES": 1 if is_cdna() else 3 if hopper.is_active() else 2}
 
 
 def delta_rule(
@@ -103,8 +100,8 @@ def delta_rule(
     keys, scale = max(_LEAST_DOT, power_of_two_above(key_dim)), float(gates.scale)
     sizes = {"heads": heads, "group": heads // q.shape[1], "KEY_DIM": key_dim, "KEYS": keys}
     per_head, starts = (gates.a_log, gates.dt_bias), batch.query_start_loc
-    if batch.has_state is None or not _is_aligned(q, k, v, state, out):
-        tiles = _recurrent_tiles(keys, value_dim, state)
+    if batch.has_state is None or not _suits_chunks(keys, q, k, v, state, out):
+        tiles = _recurrent_tiles(keys, v, state, batch)
         recur[(requests * heads * ceil_div(value_dim, tiles["ROWS"]),)](
             *_strided(q, k, v, a, b, state, out, *per_head, starts, batch.slots),
             *_strided(batch.has_state, batch.accepted), scale,
@@ -120,9 +117,9 @@ def delta_rule(
     )
     prepare_chunks[(records,)](
         *_by_rows(q, k), *_strided(a, b, *per_head, starts), *scratch, scale, requests,
-        **sizes, TOKENS=CHUNK, **_chunk_options(keys),
+        **sizes, TOKENS=CHUNK, **hopper.launch_options(),
     )  # fmt: skip
-    tiles = _scan_tiles(keys, value_dim)
+    tiles = _scan_tiles(value_dim)
     scan_chunks[(requests * heads * ceil_div(value_dim, tiles["ROWS"]),)](
         *_by_rows(q, k, v, state, out), *_strided(starts, batch.slots[:, 0], batch.has_state),
         *scratch, **sizes, VALUE_DIM=value_dim, TOKENS=CHUNK, **tiles,
