@@ -130,7 +130,7 @@ faults:
 - name: filter-asks-for-too-much-shared-memory
   source: https://github.com/modular/modular/issues/6488
   file: *filter
-  edits: {"first, first\n    for start in range(0, row[2], BLOCK):": "first, first\n    for start in tl.range(0, row[2], BLOCK, num_stages=6):"}
+  edits: {"first, first\n    for start in range(0, row[2], BLOCK):": "first, first\n    for start in tl.range(0, row[2], BLOCK, num_stages=10):"}
   only: ["platform/test_compile.py::test_kernels_fit[tokenwise-sm120]"]
 - name: top-k-collapses-beside-a-dominant-logit
   source: https://github.com/FlashML-org/FreeToken/pull/345

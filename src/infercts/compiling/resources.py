@@ -90,7 +90,10 @@ def _nvidia_usage(kernel: Any) -> tuple[int, int]:
 
 def _spills_in_loop(kernel: Any) -> bool:
     """Whether an innermost loop touches the stack. A loop is what a backward branch spans."""
-    listed = re.findall(r"/\*([0-9a-f]{4,})\*/\s+([^;]+);", _dump(kernel, "-sass"))
+    try:
+        listed = re.findall(r"/\*([0-9a-f]{4,})\*/\s+([^;]+);", _dump(kernel, "-sass"))
+    except subprocess.CalledProcessError:  # Triton 3.6's cannot read sm_121, so any spill counts
+        return True
     code = {int(address, 16): instruction for address, instruction in listed}
     branches = {end: re.search(r"\bBRA\b.*0x([0-9a-f]+)", text) for end, text in code.items()}
     spans = [(int(found[1], 16), end) for end, found in branches.items() if found]

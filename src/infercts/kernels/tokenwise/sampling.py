@@ -9,7 +9,7 @@ from infercts.kernels.tokenwise.filter_kernel import filter_logits
 from infercts.kernels.tokenwise.launching import strided
 
 _MOST_WIDTH = 2**24  # logits are counted in fp32
-_TILE = {"BLOCK": 8192, "num_warps": 16}
+_TILE = {"BLOCK": 4096, "num_warps": 16}  # a larger block spills on SM12
 
 
 def top_k_top_p(logits: Tensor, k: Tensor | None, p: Tensor | None) -> None:

@@ -60,6 +60,8 @@ def top_k_top_p(logits: Tensor, k: Tensor | None, p: Tensor | None) -> None:
 def rope(
     q: Tensor, k: Tensor | None, positions: Tensor, cos_sin: Tensor, rotation: Rotation
 ) -> None:
+    if k is not None and k.shape[1] > q.shape[1]:  # it refuses more heads in its second tensor
+        q, k = k, q
     style = not rotation.interleaved, rotation.offset, rotation.inverse
     entry(_ROPE)(positions, q, k, q.shape[2], cos_sin, *style)
 
