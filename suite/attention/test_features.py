@@ -149,4 +149,6 @@ def test_targets_fp8_format(rig, target):
         rig.skip(Outcome.NOT_APPLICABLE, f"{target.name} has no fp8")
     if rig.target.fp8 != target.fp8:
         pytest.skip(f"this card has no {target.fp8}")
-    check(rig, ATTENTION, Case(requests=((1, 200),), heads=(8, 1), fp8=True, pattern="noise"))
+    case = Case(requests=((1, 200),), heads=(8, 1), fp8=True, pattern="noise")
+    for splits in None, 1:
+        check(rig, ATTENTION, case.but(splits=splits))
