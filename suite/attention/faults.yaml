@@ -162,7 +162,7 @@ faults:
   edits: {"scale *= tl.load(q_descale)": "pass"}
 - name: chunk-taken-for-a-window
   file: *share
-  edits: {"if is_chunked:": "if is_chunked & False:"}
+  edits: {"tl.where(is_chunked,": "tl.where(is_chunked & False,"}
 - name: last-key-of-a-chunk-starts-the-next
   file: *share
   edits: {"tl.maximum(position, 0) // span * span": "tl.minimum((position + 1) // span * span, position)"}

@@ -22,9 +22,9 @@ def first_visible(position, reach):
     span, is_chunked = reach
     first = position * 0
     if span is not None:
-        first = tl.maximum(position - span + 1, 0)
-        if is_chunked:
-            first = tl.maximum(position, 0) // span * span
+        # No branch: behind one, Triton 3.9 forgets that the caches are aligned.
+        chunk_start = tl.maximum(position, 0) // span * span
+        first = tl.where(is_chunked, chunk_start, tl.maximum(position - span + 1, 0))
     return first
 
 
