@@ -87,11 +87,11 @@ def workload(case, group=None, **must_reach):
 
 def _step(*requests, heads=(32, 8), head_size=128, group=None, sm90=0.35, **fields):
     case = AttentionCase(requests=requests, heads=heads, head_size=head_size, **fields)
-    return workload(case, group, sm90=sm90)
+    return workload(case, group, **({"sm90": sm90} if sm90 else {}))
 
 
 _serving = partial(_step, group="attention-serving", sm90=0.5)
-_prefill = partial(_step, group="attention-prefill", sm90=0.5)
+_prefill = partial(_step, group="attention-prefill", sm90=0.4)
 _fp8 = partial(_serving, *[(1, 8 * K)] * 32, fp8=True)
 
 WORKLOADS = {
@@ -110,8 +110,10 @@ WORKLOADS = {
     "attention-mixed-4x32K-and-32": _serving(*[(1, 32 * K)] * 4, (32, 32 * K), heads=(16, 2)),
     "attention-verify-40x2560": _serving(*[(3, 2560)] * 40, heads=(96, 8)),
     "attention-fp8-cache-32x8K": _fp8(),
-    "attention-fp8-queries-32x8K": _fp8(fp8_queries=True),
-    "attention-fp8-queries-32x8K-64": _fp8(fp8_queries=True, heads=(64, 8), head_size=64),
+    "attention-fp8-queries-32x8K": _fp8(sm90=None, fp8_queries=True),
+    "attention-fp8-queries-32x8K-64": _fp8(
+        sm90=None, fp8_queries=True, heads=(64, 8), head_size=64
+    ),
     "attention-prefill-8K": _prefill((8 * K, 8 * K)),
     "attention-prefill-2K-over-32K": _prefill((2 * K, 32 * K)),
     "attention-prefill-4K-window-256": _prefill(

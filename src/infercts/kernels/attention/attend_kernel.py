@@ -81,7 +81,7 @@ def attend(
     is_split, scale, softcap, q_descale, k_descale, v_descale,
     PAGE: tl.constexpr, K_SIZE: tl.constexpr, V_SIZE: tl.constexpr,
     ROWS: tl.constexpr, KEYS: tl.constexpr, K_MAIN: tl.constexpr, K_TAIL: tl.constexpr,
-    V_WIDTH: tl.constexpr, BUFFERS: tl.constexpr, PAIRS: tl.constexpr,
+    V_WIDTH: tl.constexpr, PAIRS: tl.constexpr,
     REQUESTS: tl.constexpr, BLOCKS: tl.constexpr,
     INDICES: tl.constexpr, SWEEP: tl.constexpr, HOPPER: tl.constexpr,
 ):  # fmt: skip
@@ -158,7 +158,7 @@ def attend(
             total, maximum, exp_sum, offs_row, offs_dim = SWEEP(
                 queries, keys, values, block, (pages, stride_table_page, first_key, end_key),
                 inner, reach, (scale, softcap), out.dtype.element_ty,
-                PAGE, K_SIZE, V_SIZE, ROWS, KEYS, K_MAIN, K_TAIL, V_WIDTH, BUFFERS, PAIRS, HOPPER,
+                PAGE, K_SIZE, V_SIZE, ROWS, KEYS, K_MAIN, K_TAIL, V_WIDTH, PAIRS, HOPPER,
             )  # fmt: skip
             token, head, mask_row = blocks.locate_rows(block, offs_row)
             if v_descale is not None:

@@ -14,9 +14,9 @@ from triton.experimental.gluon.language.nvidia.ampere import async_copy
 from infercts.kernels.attention import attend_kernel
 from infercts.kernels.attention import block_kernel as blocks
 from infercts.kernels.attention.softmax_kernel import weigh
-from infercts.kernels.attention.tiles import SLAB
+from infercts.kernels.attention.tiles import BUFFERS, SLAB
 
-_SLAB = gl.constexpr(SLAB)
+_BUFFERS, _SLAB = gl.constexpr(BUFFERS), gl.constexpr(SLAB)
 _SHARED = gl.constexpr(gl.NVMMASharedLayout(swizzle_byte_width=128, element_bitwidth=16, rank=2))
 # The second names are those of Triton 3.6.
 _barrier = getattr(gl, "barrier", None) or gl.thread_barrier
@@ -71,7 +71,7 @@ def sweep(
     queries, k_cache, v_cache, block, part, inner, reach, scoring, dtype: gl.constexpr,
     PAGE: gl.constexpr, K_SIZE: gl.constexpr, V_SIZE: gl.constexpr,
     ROWS: gl.constexpr, KEYS: gl.constexpr, K_MAIN: gl.constexpr, K_TAIL: gl.constexpr,
-    V_WIDTH: gl.constexpr, BUFFERS: gl.constexpr, PAIRS: gl.constexpr, HOPPER: gl.constexpr,
+    V_WIDTH: gl.constexpr, PAIRS: gl.constexpr, HOPPER: gl.constexpr,
 ):  # fmt: skip
     WARPS: gl.constexpr = gl.num_warps()
     SLABS: gl.constexpr = (K_SIZE + _SLAB - 1) // _SLAB
@@ -82,8 +82,8 @@ def sweep(
     weights: gl.constexpr = gl.DotOperandLayout(0, totals, 2)
     by_row: gl.constexpr = gl.SliceLayout(1, scores)
     q_slabs = gl.allocate_shared_memory(dtype, [SLABS, ROWS, _SLAB], _SHARED)
-    k_buffers = gl.allocate_shared_memory(dtype, [BUFFERS * SLABS, KEYS, _SLAB], _SHARED)
-    v_buffers = gl.allocate_shared_memory(dtype, [BUFFERS, KEYS, V_WIDTH], _SHARED)
+    k_buffers = gl.allocate_shared_memory(dtype, [_BUFFERS * SLABS, KEYS, _SLAB], _SHARED)
+    v_buffers = gl.allocate_shared_memory(dtype, [_BUFFERS, KEYS, V_WIDTH], _SHARED)
     buffers, caches = (k_buffers, v_buffers), (k_cache, v_cache)
 
     first_tile = part[2] // KEYS
@@ -96,7 +96,7 @@ def sweep(
         offs_dim = slab * _SLAB + gl.arange(0, _SLAB, gl.SliceLayout(0, stored))
         q += (blocks.load_queries(queries, block, offs_row, offs_dim, K_SIZE),)  # type: ignore[assignment]
     pages = page, page  # the values before the first tile are zeros
-    for early in gl.static_range(BUFFERS - 1):
+    for early in gl.static_range(_BUFFERS - 1):
         offs_key = offs_copy + early * KEYS
         pages = _fetch(buffers, early, caches, part, offs_key, pages, PAGE, K_SIZE, V_SIZE)
     for slab in gl.static_range(SLABS):
@@ -108,9 +108,9 @@ def sweep(
     total = gl.full([ROWS, V_WIDTH], 0, gl.float32, totals)
     weight = gl.full([ROWS, KEYS], 0, dtype, weights)
     for step in range(tiles):
-        tile, ahead = first_tile + step, step + BUFFERS - 1
-        buffer, free = step % BUFFERS, ahead % BUFFERS
-        _await_copies(BUFFERS - 2)
+        tile, ahead = first_tile + step, step + _BUFFERS - 1
+        buffer, free = step % _BUFFERS, ahead % _BUFFERS
+        _await_copies(_BUFFERS - 2)
         offs_key = offs_copy + ahead * KEYS
         pages = _fetch(buffers, free, caches, part, offs_key, pages, PAGE, K_SIZE, V_SIZE)
         score = gl.full([ROWS, KEYS], 0, gl.float32, scores)
@@ -130,7 +130,7 @@ def sweep(
         total *= gl.convert_layout(decay, gl.SliceLayout(1, totals))[:, None]
         weight = gl.convert_layout(fresh.to(dtype), weights)
     _await_copies(0)
-    total = hopper.warpgroup_mma(weight, v_buffers.index(tiles % BUFFERS), total)
+    total = hopper.warpgroup_mma(weight, v_buffers.index(tiles % _BUFFERS), total)
     return (
         gl.convert_layout(total, stored),
         gl.convert_layout(maximum, gl.SliceLayout(1, stored)),

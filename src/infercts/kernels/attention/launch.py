@@ -82,7 +82,7 @@ def paged_attention(
         float(scoring.scale), scoring.softcap and float(scoring.softcap),
         scoring.q_descale, scoring.k_descale, scoring.v_descale,
         PAGE=page_size, K_SIZE=k_size, V_SIZE=v_size, ROWS=tiles.rows, KEYS=tiles.keys,
-        K_MAIN=tiles.k_main, K_TAIL=tiles.k_tail, V_WIDTH=tiles.v_width, BUFFERS=tiles.buffers,
+        K_MAIN=tiles.k_main, K_TAIL=tiles.k_tail, V_WIDTH=tiles.v_width,
         PAIRS=tiles.pairs, REQUESTS=line, BLOCKS=lined_rows is not None,
         INDICES=sweeping.indices, SWEEP=sweeping.sweep,
         num_warps=tiles.warps, num_stages=tiles.stages, **hopper.launch_options(tiles.registers),

@@ -52,7 +52,7 @@ def sweep(
     queries, k_cache, v_cache, block, part, inner, reach, scoring, dtype: tl.constexpr,
     PAGE: tl.constexpr, K_SIZE: tl.constexpr, V_SIZE: tl.constexpr,
     ROWS: tl.constexpr, KEYS: tl.constexpr, K_MAIN: tl.constexpr, K_TAIL: tl.constexpr,
-    V_WIDTH: tl.constexpr, BUFFERS: tl.constexpr, PAIRS: tl.constexpr, HOPPER: tl.constexpr,
+    V_WIDTH: tl.constexpr, PAIRS: tl.constexpr, HOPPER: tl.constexpr,
 ):  # fmt: skip
     """The block's weighted sum of values, its statistics, and the sum's rows and columns.
 

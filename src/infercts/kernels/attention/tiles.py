@@ -17,6 +17,7 @@ _ROOMY_SHARED_BYTES = 128 * 1024
 # fp32 sums that one program keeps in registers.
 _ACCUMULATORS = 128 * 128
 _MOST_ROWS, _WARPGROUP_ROWS = 128, 64
+BUFFERS = 2  # tiles that Hopper's loop keeps in shared memory; three were slower
 SLAB = 64  # 16-bit columns in one swizzled row of Hopper's shared memory
 _RESIDENT_WARPS = 8  # that a compute unit holds whatever their registers
 # (keys in a tile, tiles in shared memory, programs that must fit a unit), fastest first.
@@ -39,7 +40,6 @@ class Tiles:
     stages: int
     programs_per_unit: int  # that a compute unit holds at once
     overlaps: bool = False  # whether they are for Hopper's own loop
-    buffers: int | None = None  # tiles that this loop keeps in shared memory
     pairs: bool = False  # whether fp8 values are read two at a time
     registers: int | None = None  # the most for a thread, on Hopper
 
@@ -86,13 +86,13 @@ def _for_hopper(tiles: Tiles, request_rows: int, is_fp8: bool, shared_bytes: int
         return tiles
     rows = _WARPGROUP_ROWS if request_rows <= _WARPGROUP_ROWS else _MOST_ROWS
     keys = 128 if rows == _MOST_ROWS and v_width <= 128 and k_width < 256 else 64
-    needed = 2 * (rows * k_width + 2 * keys * (k_width + v_width))
+    needed = 2 * (rows * k_width + BUFFERS * keys * (k_width + v_width))
     resident = min(_MOST_ROWS // rows, shared_bytes // needed)
     if not resident:  # a rehearsal on a smaller card
         return tiles
     return Tiles(
         rows, keys, tiles.k_main, tiles.k_tail, v_width, warps=rows // 16, stages=2,
-        programs_per_unit=resident, buffers=2, overlaps=True,
+        programs_per_unit=resident, overlaps=True,
     )  # fmt: skip
 
 
