@@ -88,8 +88,8 @@ class MatmulCase(ServingCase, frozen=True, kw_only=True):
 
     def settled(self, context):
         scope = context.scope
-        usual = [UNQUANTIZED] if self.batch or self.fp32_out else WEIGHTS
-        weights = self.weights or self.activations or inside(usual, scope.formats)[0]
+        usual = UNQUANTIZED if self.batch or self.fp32_out else inside(WEIGHTS, scope.formats)[0]
+        weights = self.weights or self.activations or usual
         weight_only = self.weight_only
         if weight_only is None:
             weight_only = "both-quantized" in scope.without and not self.activations

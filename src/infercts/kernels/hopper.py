@@ -102,21 +102,12 @@ def prefetch_rows(matrix, first, rows, ROWS: tl.constexpr, BYTES: tl.constexpr):
     """
     start, stride_row, _, width = matrix
     ITEM: tl.constexpr = start.dtype.element_ty.primitive_bitwidth // 8
-    if BYTES > 0:
-        thread = tl.arange(0, 128)
-        size = tl.where(
-            (thread < ROWS) & (first + thread < rows), tl.minimum(width * ITEM & -16, BYTES), 0
-        )
-        tl.inline_asm_elementwise(
-            "{ .reg .pred p; setp.gt.s32 p, $2, 0; "
-            "@p cp.async.bulk.prefetch.L2.global [$1], $2; mov.b32 $0, 0; }",
-            "=r,l,r", [start + (first + thread).to(tl.int64) * stride_row, size],
-            tl.int32, is_pure=False, pack=1,
-        )  # fmt: skip
-    else:
-        row = tl.minimum(first + tl.arange(0, ROWS), rows - 1).to(tl.int64)[:, None]
-        column = tl.minimum(tl.arange(0, -BYTES // 128) * (128 // ITEM), width - 1)
-        tl.inline_asm_elementwise(
-            "prefetch.global.L2 [$1]; mov.b32 $0, 0;", "=r,l",
-            [start + row * stride_row + column], tl.int32, is_pure=False, pack=1,
-        )  # fmt: skip
+    thread = tl.arange(0, 128)
+    has_row = (thread < ROWS) & (first + thread < rows)
+    size = tl.where(has_row, tl.minimum(width * ITEM & -16, BYTES), 0)
+    tl.inline_asm_elementwise(
+        "{ .reg .pred p; setp.gt.s32 p, $2, 0; "
+        "@p cp.async.bulk.prefetch.L2.global [$1], $2; mov.b32 $0, 0; }",
+        "=r,l,r", [start + (first + thread).to(tl.int64) * stride_row, size], tl.int32,
+        is_pure=False, pack=1,
+    )  # fmt: skip

@@ -13,7 +13,8 @@ from triton.experimental.gluon.language.nvidia import hopper
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma
 from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 
-_BAND = gl.constexpr(8)
+GROUPS, ROWS, COLUMNS = gl.constexpr(3), gl.constexpr(3 * 64), gl.constexpr(128)
+STAGES, _BAND = gl.constexpr(4), gl.constexpr(8)
 _start_load = getattr(tma, "async_load", None) or tma.async_copy_global_to_shared  # as in 3.6
 
 
@@ -22,7 +23,7 @@ def described(values: Tensor, rows: int) -> TensorDescriptor:
 
 
 @gluon.jit
-def _corner(tile, m, n, ROWS: gl.constexpr, COLUMNS: gl.constexpr):
+def _corner(tile, m, n):
     down, across = gl.cdiv(m, ROWS), gl.cdiv(n, COLUMNS)
     band, place = tile // (_BAND * across) * _BAND, tile % (_BAND * across)
     height = gl.minimum(down - band, _BAND)
@@ -31,19 +32,16 @@ def _corner(tile, m, n, ROWS: gl.constexpr, COLUMNS: gl.constexpr):
 
 @gluon.jit
 def _fetch(a_tiles, w_tiles, ring, sizes):
-    a_slots, w_slots, full, empty, turns = ring
+    a_slots, w_slots, full, empty, _ = ring
     m, n, steps, tiles = sizes
-    STAGES: gl.constexpr = w_slots.shape[0]
-    COLUMNS: gl.constexpr = w_slots.shape[1]
-    GROUPS: gl.constexpr = turns.shape[0]
     count = 0
     for tile in range(gl.program_id(0), tiles, gl.num_programs(0)):
-        row, column = _corner(tile, m, n, 64 * GROUPS, COLUMNS)
+        row, column = _corner(tile, m, n)
         for step in range(steps):
             slot, k = count % STAGES, step * 128
             mbarrier.wait(empty.index(slot), count // STAGES & 1 ^ 1)
             landed = full.index(slot)
-            mbarrier.expect(landed, (64 * GROUPS + COLUMNS) * 128)
+            mbarrier.expect(landed, (ROWS + COLUMNS) * 128)
             _start_load(w_tiles, [column, k], landed, w_slots.index(slot))
             for group in gl.static_range(GROUPS):
                 room = a_slots.index(slot * GROUPS + group)
@@ -52,19 +50,16 @@ def _fetch(a_tiles, w_tiles, ring, sizes):
 
 
 @gluon.jit
-def _multiply(ring, sizes, scales, result, GROUP: gl.constexpr, ORDERED: gl.constexpr):
+def _multiply(ring, sizes, scales, result, GROUP: gl.constexpr):
     a_slots, w_slots, full, empty, turns = ring
     m, n, steps, tiles = sizes
     a_scales, a_scales_row, a_scales_column, w_scales, w_scales_row, w_scales_column = scales
     out, out_row, bias, bias_step, has_bias = result
-    STAGES: gl.constexpr = w_slots.shape[0]
-    COLUMNS: gl.constexpr = w_slots.shape[1]
-    GROUPS: gl.constexpr = turns.shape[0]
     SUMS: gl.constexpr = gl.NVMMADistributedLayout([3, 0], [4, 1], [16, COLUMNS, 32])
     LINES: gl.constexpr = gl.BlockedLayout([1, 8], [256 // COLUMNS, COLUMNS // 8], [4, 1], [1, 0])
     count = 0
     for tile in range(gl.program_id(0), tiles, gl.num_programs(0)):
-        first_row, first_column = _corner(tile, m, n, 64 * GROUPS, COLUMNS)
+        first_row, first_column = _corner(tile, m, n)
         first_row += 64 * GROUP
         row = gl.minimum(first_row + gl.arange(0, 64, gl.SliceLayout(1, SUMS)), m - 1)
         a_place = a_scales + row.to(gl.int64) * a_scales_row
@@ -75,12 +70,10 @@ def _multiply(ring, sizes, scales, result, GROUP: gl.constexpr, ORDERED: gl.cons
             slot, ahead = count % STAGES, gl.minimum(step + 1, steps - 1).to(gl.int64)
             a, w = a_slots.index(slot * GROUPS + GROUP), w_slots.index(slot).permute((1, 0))
             mbarrier.wait(full.index(slot), count // STAGES & 1)
-            if ORDERED:
-                mbarrier.wait(turns.index(GROUP), count & 1 ^ (GROUP == 0))
+            mbarrier.wait(turns.index(GROUP), count & 1 ^ (GROUP == 0))
             unused = gl.zeros([64, COLUMNS], gl.float32, SUMS)
             pending = hopper.warpgroup_mma(a, w, unused, use_acc=False, is_async=True)
-            if ORDERED:
-                mbarrier.arrive(turns.index((GROUP + 1) % GROUPS))
+            mbarrier.arrive(turns.index((GROUP + 1) % GROUPS))
             factor = a_scale * w_scale
             a_scale = gl.load(a_place + ahead * a_scales_column)
             w_scale = gl.load(w_place + ahead * w_scales_column)
@@ -106,7 +99,6 @@ def multiply_blocks(
     a_tiles, a_scales, a_scales_row, a_scales_column,
     w_tiles, w_scales, w_scales_row, w_scales_column,
     out, out_row, bias, bias_step, has_bias, m, n, steps, tiles,
-    GROUPS: gl.constexpr, COLUMNS: gl.constexpr, STAGES: gl.constexpr, ORDERED: gl.constexpr,
 ):  # fmt: skip
     """Each program takes tiles in turn. A ring of STAGES slots passes their operands on."""
     a_slots = gl.allocate_shared_memory(a_tiles.dtype, [STAGES * GROUPS, 64, 128], a_tiles.layout)
@@ -126,23 +118,13 @@ def multiply_blocks(
     ring, sizes = (a_slots, w_slots, full, empty, turns), (m, n, steps, tiles)
     scales = a_scales, a_scales_row, a_scales_column, w_scales, w_scales_row, w_scales_column
     result = out, out_row, bias, bias_step, has_bias
-    if GROUPS == 1:
-        gl.warp_specialize(
-            [
-                (_multiply, (ring, sizes, scales, result, 0, False)),
-                (_fetch, (a_tiles, w_tiles, ring, sizes)),
-            ],
-            [1],
-            [32],
-        )
-    else:
-        gl.warp_specialize(
-            [
-                (_multiply, (ring, sizes, scales, result, 0, ORDERED)),
-                (_multiply, (ring, sizes, scales, result, 1, ORDERED)),
-                (_multiply, (ring, sizes, scales, result, 2, ORDERED)),
-                (_fetch, (a_tiles, w_tiles, ring, sizes)),
-            ],
-            [4, 4, 1],
-            [160, 160, 32],
-        )
+    gl.warp_specialize(
+        [
+            (_multiply, (ring, sizes, scales, result, 0)),
+            (_multiply, (ring, sizes, scales, result, 1)),
+            (_multiply, (ring, sizes, scales, result, 2)),
+            (_fetch, (a_tiles, w_tiles, ring, sizes)),
+        ],
+        [4, 4, 1],  # the warps and the registers of all but the first
+        [160, 160, 32],
+    )

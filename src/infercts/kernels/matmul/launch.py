@@ -15,7 +15,13 @@ from infercts.kernels import hopper
 from infercts.kernels.arguments import ceil_div, require_runnable
 from infercts.kernels.device import active_target
 from infercts.kernels.matmul.product_kernel import multiply_few_rows, multiply_tiles
-from infercts.kernels.matmul.tiles import Card, Tiling, choose_tiling, suits_hopper_blocks
+from infercts.kernels.matmul.tiles import (
+    Card,
+    Tiling,
+    choose_tiling,
+    hopper_block_tiles,
+    suits_hopper_blocks,
+)
 from infercts.kernels.matmul.validate import check_product, require_card_has
 from infercts.protocol.matmul import FORMATS, Quantized
 
@@ -49,10 +55,10 @@ def scaled_matmul(a: Matrix, w: Matrix, bias: Tensor | None, out: Tensor) -> Non
     is_dense = _is_dense(a) and _is_dense(w)
     has_gluon = _KNOWS_GLUON and hopper.is_active()
     if has_gluon and is_dense and _is_dense(out) and suits_hopper_blocks(m, n, *formats, card):
-        launch_hopper_blocks(a, w, bias, out, card.units)
+        _launch_hopper_blocks(a, w, bias, out, card.units)
         return
     tiling = choose_tiling(m, n, batch, *formats, card)
-    launch(a, w, bias, out, tiling if is_dense else replace(tiling, described=False, prefetch=0))
+    _launch(a, w, bias, out, tiling if is_dense else replace(tiling, described=False, prefetch=0))
 
 
 def active_card() -> Card:
@@ -110,7 +116,7 @@ def _bias(bias: Tensor | None, out: Tensor) -> tuple[Tensor, int, int]:
     return (out, 1, 0) if bias is None else (bias, bias.stride(0), 1)
 
 
-def launch(a: Matrix, w: Matrix, bias: Tensor | None, out: Tensor, tiling: Tiling) -> None:
+def _launch(a: Matrix, w: Matrix, bias: Tensor | None, out: Tensor, tiling: Tiling) -> None:
     left, right = (w, a) if tiling.swapped else (a, w)
     tiles = ceil_div(left.shape[-2], tiling.rows) * ceil_div(right.shape[-2], tiling.columns)
     (multiply_few_rows if tiling.swapped else multiply_tiles)[(tiles, out.shape[:-2].numel())](
@@ -124,24 +130,13 @@ def launch(a: Matrix, w: Matrix, bias: Tensor | None, out: Tensor, tiling: Tilin
     )  # fmt: skip
 
 
-def launch_hopper_blocks(
-    a: Any,
-    w: Any,
-    bias: Tensor | None,
-    out: Tensor,
-    units: int,
-    groups: int = 3,
-    columns: int = 128,
-    stages: int = 4,
-    ordered: bool = True,
-) -> None:
+def _launch_hopper_blocks(a: Any, w: Any, bias: Tensor | None, out: Tensor, units: int) -> None:
     from infercts.kernels.matmul.hopper_blocks import described, multiply_blocks
 
-    tiles = ceil_div(len(out), 64 * groups) * ceil_div(out.shape[1], columns)
+    tiles = hopper_block_tiles(*out.shape)
     multiply_blocks[(min(tiles, units),)](
         described(a.values, 64), a.scales, *a.scales.stride(),
-        described(w.values, columns), w.scales, *w.scales.stride(),
+        described(w.values, 128), w.scales, *w.scales.stride(),
         out, out.stride(0), *_bias(bias, out), *out.shape, a.scales.shape[1], tiles,
-        GROUPS=groups, COLUMNS=columns, STAGES=stages, ORDERED=ordered,
         num_warps=4, maxnreg=128, launch_pdl=True,
     )  # fmt: skip
