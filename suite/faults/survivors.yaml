@@ -126,3 +126,15 @@
 - name: "widening in scan_chunks: values.to(tl.float32) -> values"
   why: What is subtracted is fp32, so the difference widens the values anyway.
   equivalent: true
+- name: "comparison in plan_sparse: parts <= 1 -> parts < 1"
+  why: A plan of one part gets scratch, which the kernel does not use.
+  equivalent: true
+- name: "constant in merge_parts: arts, PARTS, num_stages=<1>): -> 2"
+  why: The loop's loads are issued earlier.
+  equivalent: true
+- name: "extreme in plan_latent: min(max(shares, splits), requests * splits) -> max(max(shares, splits), requests * splits)"
+  why: The step gets more shares and scratch for all of them, and any number of shares is right.
+  equivalent: true
+- name: "mask in attend_dense: mask_key -> no mask"
+  why: Page numbers are read for a tile's hidden keys too. A table covers whole tiles, and those keys are still not loaded.
+  equivalent: true
