@@ -138,3 +138,9 @@
 - name: "mask in attend_dense: mask_key -> no mask"
   why: Page numbers are read for a tile's hidden keys too. A table covers whole tiles, and those keys are still not loaded.
   equivalent: true
+- name: "sign in _load_step: rows - 1 -> rows + 1 (2)"
+  why: A tile's first row is always inside the matrix, so that limit is never reached.
+  equivalent: true
+- name: "constant in _load_tile: e in tl.static_range(0, <32>, 8): -> 33"
+  why: A fifth piece is loaded, under its mask, and never used.
+  equivalent: true

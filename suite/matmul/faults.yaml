@@ -2,7 +2,11 @@
 reached_by:
   kernels/matmul/quantize: [matmul/test_quantize.py]
   kernels/matmul/formats: [matmul/test_quantize.py, matmul/test_product.py]
-  kernels/matmul/: [matmul/test_product.py, matmul/test_sizes.py, selftest/kernels/test_builtin_matmul.py]
+  kernels/matmul/:
+  - matmul/test_product.py
+  - matmul/test_sizes.py
+  - common/test_operations.py::test_condition[scaled_matmul-odd-strides]
+  - selftest/kernels/test_builtin_matmul.py
 faults:
 - name: fp4-tile-over-the-shared-memory-limit
   source: https://github.com/NVIDIA/TensorRT-LLM/issues/11368

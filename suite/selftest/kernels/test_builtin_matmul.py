@@ -58,6 +58,18 @@ def matrix(rows, columns, format=None, dtype=torch.bfloat16):
     return new_quantized(x, format, global_scale=whole) if format else x
 
 
+def test_fp16_activations_stay_whole_beside_mx_weights(rig_with):
+    """They become two bf16 terms, and the largest one's first term is beyond fp16."""
+    rig, w = rig_with("builtin"), matrix(16, 32, "mxfp4")
+    a = torch.tensor([65504, -2047, 2.0**-24], dtype=torch.float16, device=rig.device)[:, None]
+    ones = torch.full_like(w.values, 0x22, device=rig.device)
+    w = replace(w, values=ones, scales=torch.full_like(w.scales, 127, device=rig.device))
+    rig.backend.scaled_matmul(
+        torch.nn.functional.pad(a, (0, 31)), w, None, out := a.new_empty(3, 16)
+    )
+    assert torch.equal(out, a.expand(3, 16))
+
+
 def multiply_in(format):
     from infercts.backends.builtin import scaled_matmul
 
