@@ -50,6 +50,8 @@ def tiles_for(
     if target is None or target.is_amd:
         return Tiles(64, tokens, extra, depth, 4, 2)
     if target.arch != "sm_90":
+        if extra and (kind == "unpacked" or (kind == "fp8" and tokens == 64)):
+            tokens, extra = 64, 0  # a second product would spill
         return Tiles(64, tokens, extra, depth, 4, 3 if extra else 4)
 
     if not extra:  # memory is the limit, so what counts is the bytes in flight
