@@ -3,6 +3,8 @@
 from dataclasses import dataclass
 from typing import Literal
 
+import triton
+
 from infercts.kernels.moe.packing import STEP
 from infercts.targets import Target
 
@@ -61,6 +63,8 @@ def tiles_for(
         return Tiles(64 if kind == "plain" else 128, tokens, 0, STEP, 4, 3 + (kind == "unpacked"))
     if kind == "fp8" and tokens < 64:
         return Tiles(128, tokens, extra, depth, 8, 3, registers=128)
+    if kind == "fp8" and not triton.__version__.startswith("3.6."):  # 128 units would spill
+        return Tiles(64, tokens, extra, depth, 4, 3)
     if kind == "unpacked" and tokens < 64:
         return Tiles(128, tokens, extra, depth, 4, 3, registers=168)
     if slot or kind == "fp8":  # fp8 has two sets of sums, so its tiles stay small
