@@ -37,14 +37,16 @@ def test_result_loses_no_field_and_keeps_its_verdict():
     assert not list(verdict_faults(read))
 
 
-@pytest.mark.parametrize("path", [KEPT, KIT / "measurements" / "h100"], ids=["kept", "h100"])
+@pytest.mark.parametrize(
+    "path",
+    [KEPT / "result.json", KIT / "measurements/h100/cdna4-rehearsal.json"],
+    ids=["kept", "h100"],
+)
 def test_result_is_reported_and_compared(command, tmp_path, path):
-    shutil.copy(path / "result.json", tmp_path)
+    shutil.copy(path, tmp_path / "result.json")
     assert command("report", ".")[0] == 0
-    assert f"<h1>{read_result(path / 'result.json').headline}" in (
-        tmp_path / "report.html"
-    ).read_text("utf-8")
-    status, said = command("compare", path / "result.json", ".")
+    assert f"<h1>{read_result(path).headline}" in (tmp_path / "report.html").read_text("utf-8")
+    status, said = command("compare", path, ".")
     assert (status, said.splitlines()[-1]) == (0, "No regression.")
 
 
