@@ -1,6 +1,6 @@
 """Draws speed.svg from the output of `infercts bench --json`. It needs matplotlib.
 
-python docs/plot_speed.py measurements/h200/bench.json
+python docs/plot_speed.py bench.json
 """
 
 import json
