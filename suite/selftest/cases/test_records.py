@@ -100,12 +100,12 @@ def test_drawn_cases_keep_to_a_limit_and_another_skips(rig_with):
     assert (rig.operation, rig.skipped_as) == (ATTENTION.name, Outcome.OUT_OF_SCOPE)
 
 
-def test_opt_in_feature_skips_a_backend_that_says_nothing_of_it(rig_with, monkeypatch):
-    monkeypatch.setitem(protocol.OPERATIONS, ATTENTION.name, protocol.Contract(opt_in=("sinks",)))
-    rig = rig_with("torch")
-    with pytest.raises(pytest.skip.Exception, match="does not opt in to sinks"):
-        check(rig, ATTENTION, ATTENTION.with_feature("sinks"))
+def test_opt_in_feature_skips_a_backend_that_says_nothing_of_it(rig_with):
+    rig, chunked = rig_with("torch"), ATTENTION.with_feature("chunk")
+    rig.setup.backend.scopes[ATTENTION.name] = Scope()
+    with pytest.raises(pytest.skip.Exception, match="does not opt in to chunk"):
+        check(rig, ATTENTION, chunked)
     assert rig.skipped_as is Outcome.NOT_APPLICABLE
-    rig.setup.backend.scopes[ATTENTION.name] = Scope(opt_in=("sinks",))
-    check(rig, ATTENTION, ATTENTION.with_feature("sinks"))
+    rig.setup.backend.scopes[ATTENTION.name] = Scope(opt_in=("chunk",))
+    check(rig, ATTENTION, chunked)
     assert rig.bound_used > 0

@@ -83,9 +83,11 @@ def test_redrawn_contents_pass_on_the_first_stage(rig_with, operation):
         redraw.copy_to(stage)
         returned = step.launch(step.plan())
         redraw.check({name: buffer.rows for name, buffer in stage.buffers.items()}, returned)
+        # A backend may hold a packed copy of the experts' weights, so those are drawn only once.
+        packed = stage.constants if operation.name == "experts" else ()
         for name, buffer in stage.buffers.items():
-            if buffer.tensor.is_floating_point() and name not in stage.writable:
-                assert buffer.changes()[0] is not None
+            if buffer.tensor.is_floating_point() and name not in {*stage.writable, *packed}:
+                assert buffer.changes()[0] is not None, name
 
 
 @pytest.mark.parametrize("lost", [1, 2, 3, 4, 6])

@@ -92,7 +92,8 @@ def test_floor_has_the_rate_of_the_unit_that_does_the_work(
 
 def test_work_counts_only_keys_that_are_seen():
     case = AttentionCase(requests=((2, 100),), heads=(4, 2), head_size=(192, 128), window=10)
-    assert attention.workload(case).work[:2] == (11 * 2 * 320 * 2, 20 * 4 * 320 * 2)
+    cache, q_and_out = 11 * 2 * 320 * 2, 2 * 4 * 320 * 2
+    assert attention.workload(case).work[:2] == (cache + q_and_out, 20 * 4 * 320 * 2)
 
 
 def test_model_gets_workloads_of_its_own():
@@ -107,7 +108,7 @@ def test_model_gets_workloads_of_its_own():
         *("attention-full-1x8192", "attention-full-32x4096"),
         *("sconv-2x64-64x1", "sconv-2x64-1x8192", "layer-ratio2-4x4096"),
     ]
-    assert found["attention-full-1x8192"].work[0] == 8192 * 2 * 128 * 2
+    assert found["attention-full-1x8192"].work[0] == (8192 * 2 + 8) * 128 * 2
 
 
 @pytest.mark.parametrize(
