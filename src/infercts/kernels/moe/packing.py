@@ -54,8 +54,10 @@ def _packed(matrix: Tensor | Quantized) -> Tensor | Quantized:
         largest = scales.amax((1, 2, 3), keepdim=True).clamp(1, 254)
         scales = (scales.short() - largest + _E8M0_ONE).clamp(0, _E8M0_ONE).to(torch.uint8)
         factors = (largest.flatten().int() << 23).view(torch.float32)
+    no_values, no_scales = (x.new_empty(()).expand(x.shape) for x in (matrix.values, matrix.scales))
     return Packed(
-        *(x.new_empty(()).expand(x.shape) for x in (matrix.values, matrix.scales)),
+        no_values,
+        no_scales,
         matrix.format,
         matrix.global_scale,
         tiles=_in_runs(matrix.values, STEP // 2, steps),
