@@ -111,6 +111,8 @@ def _choose(
     is_roomy = not is_fp8 and shared_bytes >= _ROOMY_SHARED_BYTES
     widest = max(v_width, power_of_two_above(k_size))
     most_rows = min(_MOST_ROWS if is_roomy else 64, _ACCUMULATORS // widest)
+    if target and target.is_amd and widest >= 256:  # 64 rows spill in the loop
+        most_rows = min(most_rows, 32)
     rows = max(MIN_DOT, min(power_of_two_above(request_rows), most_rows))
     while rows >= MIN_DOT:
         preferred = () if is_fp8 else _FEW_ROWS_TILES.get(rows, ())
