@@ -99,8 +99,10 @@ def test_builtin_kernels_spill_in_no_loop_and_use_fp4_units(name):
     builds, error, _ = build_in_subprocess(partial(drive, "builtin", target, [*FAMILIES]), target)
     assert not error
     assert [build for build in builds if build.spills_in_loop] == []
-    of_experts = [build.matrix for build in builds if build.kernel == "multiply"]
-    assert all(of_experts)
-    assert any(map(multiplies_fp4_natively, of_experts)) == (name in ("sm120", "cdna4"))
-    native = {multiplies_fp4_natively(build.matrix) for build in builds if build.kernel == "score"}
+    products = [build for build in builds if build.kernel == "multiply"]  # dense, and of experts
+    assert all(build.matrix for build in products)
+    of_fp4 = [build for build in products if build.shape.startswith("mxfp4")]
+    of_fp4 += [build for build in builds if build.kernel == "score" and "fp8" not in build.shape]
+    assert {"mxfp4", "mxfp4, 16 rows"} < {build.shape for build in of_fp4}
+    native = {multiplies_fp4_natively(build.matrix) for build in of_fp4}
     assert native == {name in ("sm120", "cdna4")}

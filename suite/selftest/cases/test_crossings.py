@@ -134,8 +134,11 @@ def attention_faults(problem, request):
     """The oracle's arguments for a request's last token, and those of kernels that drop a thing."""
     case = problem.case
     stored = problem.k[request].double(), problem.v[request].double()
-    k, v = stored[0] * (problem.k_descale or 1), stored[1] * (problem.v_descale or 1)
-    right = {"q": problem.q[request][-1:].double(), "k": k, "v": v, "dtype": problem.dtype}
+    whole = stored[0] * (problem.k_descale or 1), stored[1] * (problem.v_descale or 1)
+    first = case.first_visible(len(stored[0]) - 1) if case.chunk else 0
+    stored, (k, v) = [x[first:] for x in stored], [x[first:] for x in whole]
+    q = problem.q[request][-1:].double()
+    right = {"q": q * (problem.q_descale or 1), "k": k, "v": v, "dtype": problem.dtype}
     right |= {"scale": problem.scale, "window": case.window, "softcap": case.softcap}
     right["sinks"] = problem.sinks.double() if case.sinks else None
     faults = {
@@ -147,6 +150,12 @@ def attention_faults(problem, request):
         faults |= {f"window {by:+}": {"window": case.window + by} for by in (-1, 1)}
     if case.fp8:
         faults |= {"k_descale": {"k": stored[0]}, "v_descale": {"v": stored[1]}}
+    if case.fp8_queries:
+        faults["q_descale"] = {"q": q}
+    if first:
+        faults["chunk"] = {"k": whole[0], "v": whole[1]}
+    if len(k) == 1:  # it has all the weight, whatever its score, unless a sink takes some
+        faults = {name: faults[name] for name in faults.keys() & {"sinks", "chunk"}}
     return right, faults
 
 
@@ -155,7 +164,7 @@ def test_attention_inputs_show_each_dropped_feature_and_a_lost_key(rig):
     """In the crossings with the fewest heads, which have the fewest rows to show it in."""
     context, hidden = context_of(rig, ATTENTION.name), []
     for number, row in enumerate(rows_of(ATTENTION)):
-        case = composed(ATTENTION, row)
+        case = composed(ATTENTION, row).settled(context)
         longest = max(case.requests, key=lambda request: request[1])
         if case.heads[0] > 8 or longest[1] == 1:  # one key has all the weight, whatever its score
             continue
@@ -163,7 +172,7 @@ def test_attention_inputs_show_each_dropped_feature_and_a_lost_key(rig):
         for request in case.requests.index(longest), 0:  # sinks are drawn for the first
             right, faults = attention_faults(problem, request)
             want, bound = attention(**right)
-            for name, fault in faults.items() if len(right["k"]) > 1 else ():
+            for name, fault in faults.items():
                 shown[name] = shown.get(name) or bool(
                     ((attention(**right | fault)[0] - want).abs() > 2 * bound).any()
                 )

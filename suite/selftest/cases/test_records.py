@@ -81,7 +81,7 @@ def test_case_names_its_features_and_sizes(rig_with, operation):
 def test_classes_of_all_axes_combine(rig_with, operation):
     """A sample of the crossings at full size, which the interpreter cannot run."""
     rig, array = rig_with("torch"), array_of(operation)
-    for row in random.Random(0).sample(list(array.rows), 20):
+    for row in random.Random(0).sample(list(array.rows), min(20, len(array.rows))):
         case = composed(operation, array.traits(row))
         if not operation.fits(case, context_of(rig, operation.name)):  # it is another target's
             continue
