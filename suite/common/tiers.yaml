@@ -11,3 +11,6 @@ smoke:
 - test_crossings.py::test_crossing[sconv-044]
 - test_crossings.py::test_crossing[sconv-107]
 - test_crossings.py::test_crossing[topk-016]
+- test_crossings.py::test_crossing[sparse_attention-044]
+- test_crossings.py::test_crossing[causal_conv-047]
+- test_crossings.py::test_crossing[route-059]

@@ -5,6 +5,7 @@ smoke:
 - test_merge.py::test_features_together[strided]
 - test_sparse.py::test_format[needles-v4]
 - test_sparse.py::test_numerics[sunken]
+- test_dense.py::test_every_page_is_read[32]
 slow:
 - test_after_indexer.py
 - test_dense.py::test_seeded

@@ -67,3 +67,10 @@ def test_harmless_change_survives_and_a_broken_one_does_not_count():
     (trial,), not_compiled = Campaign(0, 1, lambda _: None).try_mutants(changes, 1)
     assert (trial.name, trial.catch, not_compiled) == ("harmless", None, 1)
     assert "not explained" in "".join(report.closing([], [trial], 1))
+
+
+@pytest.mark.slow
+def test_usual_check_passes_with_no_fault(shell, pytestconfig):
+    """Or a campaign would end unfinished, once it had tried every fault."""
+    finished = shell("pytest", str(pytestconfig.rootpath / "suite/faults/usual_check.py"))
+    assert finished.returncode == 0, finished.stdout
