@@ -8,11 +8,12 @@ from dataclasses import replace
 import torch
 
 from infercts import Gates, Planning, SlotBatch
-from infercts.harness.cases.checks import Mismatch, saying
+from infercts.harness.cases.checks import saying
 from infercts.harness.cases.steps import Step
 from infercts.protocol import Condition
 from suite.common.batching import int32, padding_rows, request_ids, starts_of
 from suite.common.drawing import Draws
+from suite.common.outputs import output_of
 from suite.common.paging import pool_layout
 from suite.delta.expected import expected_of_convolution, expected_of_rule
 
@@ -105,14 +106,7 @@ class SlotStep(Step):
         return SlotBatch(**self._indices, max_query_len=self._longest)
 
     def check(self, returned):
-        out = self._stage.read("out")
-        if isinstance(returned, torch.Tensor):  # from a kernel that must allocate its output
-            if (returned.dtype, returned.shape) != (out.dtype, out.shape):
-                raise Mismatch(
-                    f"it returned {returned.dtype} {list(returned.shape)}, "
-                    f"not {out.dtype} {list(out.shape)}"
-                )
-            out = returned.cpu()
+        out = output_of(self._stage.read("out"), returned)
         kinds = [turn.kind for turn in self._problem.turns[: self._number + 1]]
         with saying(f"The steps so far: {', '.join(kinds)}."):
             return self._expected.check(out, self._stage.read("state"))

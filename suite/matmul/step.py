@@ -4,10 +4,11 @@ from contextlib import nullcontext
 
 import torch
 
-from infercts.harness.cases.checks import Mismatch, saying
+from infercts.harness.cases.checks import saying
 from infercts.harness.cases.steps import Step
 from infercts.protocol import Condition
 from suite.common.drawing import Draws
+from suite.common.outputs import output_of
 from suite.matmul.staging import dirtying, packed, place_matrix
 
 _LEAST_ROWS_WITH_PADDING = 4
@@ -63,14 +64,7 @@ class MatmulStep(Step):
 
     def result(self, returned, own):
         """A backend that must allocate its output returns it."""
-        if not isinstance(returned, torch.Tensor):
-            return own()
-        if (returned.shape, returned.dtype) != (self.out.shape, self.out.dtype):
-            raise Mismatch(
-                f"scaled_matmul returned {returned.dtype} {list(returned.shape)}, "
-                f"not {self.out.dtype} {list(self.out.shape)}"
-            )
-        return returned
+        return output_of(self.out, returned) if isinstance(returned, torch.Tensor) else own()
 
     def check(self, returned):
         got = self.result(returned, lambda: self._stage.read("out")).cpu()

@@ -7,11 +7,12 @@ import torch
 
 from infercts import Experts
 from infercts.protocol.matmul import FORMATS, UNQUANTIZED
+from suite.common.outputs import output_of
 from suite.common.workloads import DeviceDraws, Work, Workload, assert_finite
 from suite.moe.case import ExpertsCase
 from suite.moe.problem import judge_experts, random_layer
 from suite.moe.routing import RouteCase
-from suite.moe.step import PlannedStep, output_of, packed
+from suite.moe.step import PlannedStep, packed
 
 _CHECKED_WEIGHTS = 2**24  # about as many as the oracle has time for
 

@@ -7,26 +7,17 @@ import torch
 from msgspec import structs
 
 from infercts import Planning
-from infercts.harness.cases.checks import Mismatch, assert_within
+from infercts.harness.cases.checks import assert_within
 from infercts.harness.cases.memory import Layout
 from infercts.harness.cases.steps import Step
 from infercts.protocol import Condition
+from suite.common.outputs import output_of
 from suite.moe.problem import assert_rows_within
 
 
 def packed(context, layer):
     own = context.hook("pack_experts", layer)
     return layer if own is None else own
-
-
-def output_of(out, returned):
-    """An operation that must allocate its output returns it."""
-    if not isinstance(returned, torch.Tensor):
-        return out
-    if (returned.dtype, returned.shape) != (out.dtype, out.shape):
-        found, wanted = (f"{x.dtype} {list(x.shape)}" for x in (returned, out))
-        raise Mismatch(f"experts returned {found}, not {wanted}")
-    return returned.to(out.device)
 
 
 class PlannedStep(Step):
