@@ -4,6 +4,11 @@ import os
 from typing import Any
 
 import triton
+from packaging.version import Version
+
+
+def triton_before(major: int, minor: int) -> bool:
+    return Version(triton.__version__).release < (major, minor)
 
 
 def active_target() -> Any:

@@ -2,10 +2,9 @@
 
 from dataclasses import dataclass
 
-import triton
 from torch import Tensor
 
-from infercts.kernels.device import active_target
+from infercts.kernels.device import active_target, triton_before
 from infercts.targets import Target
 
 SET_UP_TILES = 2  # what a dense task costs besides its keys
@@ -41,7 +40,7 @@ def tiles_for(rows: int, format: str, q: Tensor, cache: Tensor, target: Target |
         return Tiles(FEWEST_ROWS, 32, edges, 8, 5)
     if rows <= FEWEST_ROWS:
         return Tiles(FEWEST_ROWS, 64, edges, 8, 5)
-    if not triton.__version__.startswith("3.6"):  # later releases spill with 64 keys
+    if not triton_before(3, 7):  # later releases spill with 64 keys
         return Tiles(64, 32, edges, 8, 7 if cache.element_size() == 2 else 5)
     fits_twice = cache.element_size() == 1 and format != "v32"  # beside its dequantised copy
     return Tiles(64, 64, edges, 8, 5 if fits_twice else 3)

@@ -5,15 +5,13 @@ from functools import cache
 from typing import Any
 
 import torch
-import triton
-from packaging.version import Version
 from torch import Tensor
 from triton.runtime import driver
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 from infercts.kernels import hopper
 from infercts.kernels.arguments import ceil_div, require_runnable
-from infercts.kernels.device import active_target
+from infercts.kernels.device import active_target, triton_before
 from infercts.kernels.matmul.product_kernel import multiply_few_rows, multiply_tiles
 from infercts.kernels.matmul.tiles import (
     Card,
@@ -30,7 +28,7 @@ Matrix = Quantized | Tensor
 # With so few units, small cases reach the large tiles too.
 _INTERPRETER = Card("none", 8, 2**16)
 # Gluon's names change between releases. Later ones get the portable kernel until they are tried.
-_KNOWS_GLUON = Version(triton.__version__).release < (3, 10)
+_KNOWS_GLUON = triton_before(3, 10)
 _SCALING = {
     None: "none",
     "fp8-tensor": "end",

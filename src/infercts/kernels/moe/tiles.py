@@ -3,8 +3,7 @@
 from dataclasses import dataclass
 from typing import Literal
 
-import triton
-
+from infercts.kernels.device import triton_before
 from infercts.kernels.moe.packing import STEP
 from infercts.targets import Target
 
@@ -63,7 +62,7 @@ def tiles_for(
         return Tiles(64 if kind == "plain" else 128, tokens, 0, STEP, 4, 3 + (kind == "unpacked"))
     if kind == "fp8" and tokens < 64:
         return Tiles(128, tokens, extra, depth, 8, 3, registers=128)
-    if kind == "fp8" and not triton.__version__.startswith("3.6."):  # 128 units would spill
+    if kind == "fp8" and not triton_before(3, 7):  # 128 units would spill
         return Tiles(64, tokens, extra, depth, 4, 3)
     if kind == "unpacked" and tokens < 64:
         return Tiles(128, tokens, extra, depth, 4, 3, registers=168)
