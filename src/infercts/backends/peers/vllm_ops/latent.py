@@ -6,13 +6,14 @@ from torch import Tensor
 from infercts.backends.peers.latent import in_workspace, row_by_row
 from infercts.backends.peers.library import Adapter, Requirement, entry
 from infercts.protocol import AttentionBatch, Keys, Limit, Planning, Scope, Scoring
-from infercts.protocol.latent import VALUE_SIZE
+from infercts.protocol.latent import ROTARY_SIZE, VALUE_SIZE
 
 _OPS = "vllm.v1.attention.ops"
 _DECODE = f"{_OPS}.triton_decode_attention.decode_attention_fwd"
 _TRITON_MERGE = f"{_OPS}.triton_merge_attn_states.merge_attn_states"
 _COMPILED_MERGE = "vllm._custom_ops.merge_attn_states"
 _FLASH = "vllm.vllm_flash_attn.flash_attn_varlen_func"
+_FLASH_SCHEDULE = "vllm.vllm_flash_attn.get_scheduler_metadata"
 _KEYS_A_SPLIT = 512  # vLLM's rule for the Triton kernel, up to two splits for each compute unit
 
 
@@ -90,8 +91,17 @@ def empty_as_minus_infinity(lse: Tensor) -> Tensor:
 def flash_dense() -> Adapter:
     def plan_latent(
         q: Tensor, cache: Tensor, batch: AttentionBatch, scoring: Scoring, planning: Planning
-    ) -> int:
-        return planning.splits or 0  # which leaves their count to FlashAttention
+    ) -> tuple[int, Tensor]:
+        """vLLM makes one schedule for all layers. 0 splits leave their count to FlashAttention."""
+        splits = planning.splits or 0
+        schedule = entry(_FLASH_SCHEDULE)(
+            batch_size=len(batch.seq_lens), max_seqlen_q=batch.max_query_len,
+            max_seqlen_k=batch.max_seq_len, num_heads_q=q.shape[1], num_heads_kv=1,
+            headdim=ROTARY_SIZE, headdim_v=VALUE_SIZE, qkv_dtype=q.dtype, page_size=cache.shape[1],
+            cache_seqlens=batch.seq_lens, cu_seqlens_q=batch.query_start_loc, causal=True,
+            num_splits=splits,
+        )  # fmt: skip
+        return splits, in_workspace(planning, schedule)[0]
 
     def latent_attention(
         q: Tensor,
@@ -100,16 +110,18 @@ def flash_dense() -> Adapter:
         lse: Tensor | None,
         batch: AttentionBatch,
         scoring: Scoring,
-        step: int,
+        step: tuple[int, Tensor],
     ) -> None:
+        splits, schedule = step
         _flash(
             q, cache, out, lse, cu_seqlens_q=batch.query_start_loc, seqused_k=batch.seq_lens,
             max_seqlen_q=batch.max_query_len, max_seqlen_k=batch.max_seq_len,
-            block_table=batch.block_table, softmax_scale=scoring.scale, num_splits=step,
+            block_table=batch.block_table, softmax_scale=scoring.scale, num_splits=splits,
+            scheduler_metadata=schedule,
         )  # fmt: skip
 
     scope = Scope(head_sizes=(576,), without=("fp8-cache", "odd-strides"))
-    return Adapter(latent_attention, (_FLASH,), scope, plan_latent)
+    return Adapter(latent_attention, (_FLASH, _FLASH_SCHEDULE), scope, plan_latent)
 
 
 def flash_sparse() -> Adapter:
