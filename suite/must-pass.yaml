@@ -1,6 +1,6 @@
 # Written by `pytest --pin-must-pass`.
 format: 1
-version: 27
+version: 28
 portable:
 - suite/attention/test_crossings.py::test_feature[bfloat16-bare-decode]
 - suite/attention/test_crossings.py::test_feature[bfloat16-bare-prefill]
@@ -5851,6 +5851,7 @@ portable:
 - suite/perf/test_speed.py::test_result[k-store-fp8-8192]
 - suite/perf/test_speed.py::test_result[kv_store-8192x8x128-fp8]
 - suite/perf/test_speed.py::test_result[kv_store-8192x8x128]
+- suite/perf/test_speed.py::test_result[latent-1x32K-128]
 - suite/perf/test_speed.py::test_result[latent-1x32K-16]
 - suite/perf/test_speed.py::test_result[latent-32x8K-128]
 - suite/perf/test_speed.py::test_result[latent-32x8K-16]
@@ -5896,6 +5897,7 @@ portable:
 - suite/perf/test_speed.py::test_result[sparse-1-64]
 - suite/perf/test_speed.py::test_result[sparse-128-64]
 - suite/perf/test_speed.py::test_result[sparse-32-16]
+- suite/perf/test_speed.py::test_result[sparse-32-64]
 - suite/perf/test_speed.py::test_result[sparse-prefill-2048-64]
 - suite/perf/test_speed.py::test_result[top_k_top_p-64x129280]
 - suite/perf/test_speed.py::test_result[topk-2048-of-8x16K]

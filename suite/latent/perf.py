@@ -167,11 +167,13 @@ DENSE = {
     "latent-32x8K-16": _dense(*[(1, 8 * K)] * 32, sm90=0.6),
     "latent-64K-and-31x1K-16": _dense((1, 64 * K), *[(1, K)] * 31, sm90=0.35),
     "latent-verify-16x8K-16": _dense(*[(4, 8 * K)] * 16, sm90=0.3),
+    "latent-1x32K-128": _dense((1, 32 * K), heads=128),
     "latent-32x8K-128": _dense(*[(1, 8 * K)] * 32, heads=128, sm90=0.25),
 }
 SPARSE = {
     "sparse-1-64": sparse_workload(_V4.but(tokens=1)),
     "sparse-32-16": sparse_workload(_V4.but(tokens=32, heads=16)),
+    "sparse-32-64": sparse_workload(_V4.but(tokens=32)),
     "sparse-128-64": sparse_workload(_V4.but(tokens=128), sm90=0.2),
     "sparse-prefill-2048-64": sparse_workload(_V4.but(tokens=2048, order="window"), sm90=0.2),
 }
