@@ -11,8 +11,18 @@ from suite.matmul.quantize_case import QuantizeCase, draw_quantize_case
 from suite.matmul.step import matmul_steps
 
 _SERVING = MatmulCase(m=16, n=2112, k=256)
-_TIMED = [(1, 2112, 7168), (1, 7168, 16384), (16, 3072, 1536), (16, 7168, 2048), (128, 2112, 7168)]
-_TIMED += [(4096, 2112, 7168), (4096, 7168, 2048)]
+# M, N and K, and the fraction of the floor's speed that an H100 or H200 must reach.
+_TIMED = {
+    (1, 2112, 7168): 0.45,
+    (1, 7168, 16384): 0.55,
+    (16, 3072, 1536): 0.35,
+    (16, 7168, 2048): 0.45,
+    (64, 7168, 2048): 0.45,
+    (128, 2112, 7168): 0.33,
+    (512, 4096, 4096): 0.55,
+    (4096, 2112, 7168): 0.65,
+    (4096, 7168, 2048): 0.65,
+}
 
 
 # Every tiling, and each kind of matrix instruction and of unpacking.
@@ -34,7 +44,10 @@ MATMUL = Operation(
     crossing=axes.CROSSING,
     draw=draw_case,
     compile_shapes=_COMPILE_SHAPES,
-    workloads={"matmul-{}x{}x{}".format(*shape): matmul_workload(*shape) for shape in _TIMED},
+    workloads={
+        "matmul-{}x{}x{}".format(*shape): matmul_workload(*shape, sm90=fraction)
+        for shape, fraction in _TIMED.items()
+    },
     of_model=models.matmul_cases,
     workloads_of_model=models.matmul_workloads,
     unit_tests=[
@@ -56,7 +69,7 @@ QUANTIZE = Operation(
         for name in ("nvfp4", "fp8-row", "mxfp8")
     },
     workloads={
-        f"quantize-{format}-8192": quantize_workload(8192, 7168, format)
+        f"quantize-{format}-8192": quantize_workload(8192, 7168, format, sm90=0.7)
         for format in ("fp8-group", "fp8-row", "nvfp4")
     },
     of_model=models.quantize_cases,

@@ -52,6 +52,14 @@ def test_widths_and_depths(rig, formats):
     sweep(rig, shapes, interpreted=3, bias=allows(rig, "bias"), **formats)
 
 
+@pytest.mark.silicon
+@pytest.mark.parametrize("rows", [13, 30, 100, 1100])
+def test_whole_blocks(rig, rows):
+    """Tuned kernels often take only a K of whole blocks. Here they meet every condition."""
+    extras = {"bias": allows(rig, "bias"), "any_scales": allows(rig, "any-scales")}
+    check(rig, MATMUL, Case(m=rows, n=4160, k=1408, **extras, **EVERY_FORMAT["fp8-block"]))
+
+
 _MAIN = "16-bit", "fp8-row", "fp8-block", "mxfp8", "mxfp4", "nvfp4", "weight-only-mxfp4"
 main_formats = named("formats", {name: EVERY_FORMAT[name] for name in _MAIN})
 

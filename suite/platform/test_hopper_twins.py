@@ -68,6 +68,24 @@ def test_matmul_tiles(rig, builtin, rows):
     assert_twins_agree(rig, builtin, MATMUL, case, "out")
 
 
+@pytest.mark.parametrize("rows", [16, 32, 64, 128, 192, 256])
+def test_matmul_blocks(rig, builtin, rows):
+    """Each tile, with ragged edges and several tiles for a program.
+
+    Under 64 rows the warps share K, which rounds differently. So there the input has exact sums.
+    """
+    from infercts.kernels.matmul import hopper_launch
+
+    case = MatmulCase(m=300, n=9000, k=35 * 128, bias=True)
+    if rows >= 64:
+        case = case.but(pattern="noise", any_scales=True)
+    tiles = [tile for tile in hopper_launch.TILES if tile.rows == rows]
+    assert tiles
+    for tile in tiles:
+        with patch.object(hopper_launch, "TILES", [tile]):
+            assert_twins_agree(rig, builtin, MATMUL, case, "out")
+
+
 def test_overlapped_launches(rig, builtin):
     case = AttentionCase(requests=((1, 9000), (1, 700)), pattern="noise")
     assert_twins_agree(rig, builtin, ATTENTION, case, "out")

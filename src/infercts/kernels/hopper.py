@@ -105,9 +105,13 @@ def prefetch_rows(matrix, first, rows, ROWS: tl.constexpr, BYTES: tl.constexpr):
     thread = tl.arange(0, 128)
     has_row = (thread < ROWS) & (first + thread < rows)
     size = tl.where(has_row, tl.minimum(width * ITEM & -16, BYTES), 0)
+    prefetch_runs(start + (first + thread).to(tl.int64) * stride_row, size)
+
+
+@triton.jit
+def prefetch_runs(starts, sizes):
     tl.inline_asm_elementwise(
         "{ .reg .pred p; setp.gt.s32 p, $2, 0; "
         "@p cp.async.bulk.prefetch.L2.global [$1], $2; mov.b32 $0, 0; }",
-        "=r,l,r", [start + (first + thread).to(tl.int64) * stride_row, size], tl.int32,
-        is_pure=False, pack=1,
+        "=r,l,r", [starts, sizes], tl.int32, is_pure=False, pack=1,
     )  # fmt: skip

@@ -13,13 +13,7 @@ from infercts.kernels import hopper
 from infercts.kernels.arguments import ceil_div, require_runnable
 from infercts.kernels.device import active_target, triton_before
 from infercts.kernels.matmul.product_kernel import multiply_few_rows, multiply_tiles
-from infercts.kernels.matmul.tiles import (
-    Card,
-    Tiling,
-    choose_tiling,
-    hopper_block_tiles,
-    suits_hopper_blocks,
-)
+from infercts.kernels.matmul.tiles import Card, Tiling, choose_tiling
 from infercts.kernels.matmul.validate import check_product, require_card_has
 from infercts.protocol.matmul import FORMATS, Quantized
 
@@ -51,9 +45,10 @@ def scaled_matmul(a: Matrix, w: Matrix, bias: Tensor | None, out: Tensor) -> Non
     batch, (m, n) = out.shape[:-2].numel(), out.shape[-2:]
     card, formats = active_card(), (_format(a), _format(w))
     is_dense = _is_dense(a) and _is_dense(w)
-    has_gluon = _KNOWS_GLUON and hopper.is_active()
-    if has_gluon and is_dense and _is_dense(out) and suits_hopper_blocks(m, n, *formats, card):
-        _launch_hopper_blocks(a, w, bias, out, card.units)
+    if is_dense and _suits_hopper_blocks(a, w, out, card):
+        from infercts.kernels.matmul.hopper_launch import launch_blocks
+
+        launch_blocks(a, w, _bias(bias, out), out, card.units)
         return
     tiling = choose_tiling(m, n, batch, *formats, card)
     _launch(a, w, bias, out, tiling if is_dense else replace(tiling, described=False, prefetch=0))
@@ -85,6 +80,16 @@ def _is_dense(matrix: Matrix) -> bool:
     values = _values(matrix)
     is_aligned = values.data_ptr() % 16 == values.stride(0) * values.element_size() % 16 == 0
     return values.dim() == 2 and values.stride(1) == 1 and values.stride(0) > 0 and is_aligned
+
+
+def _suits_hopper_blocks(a: Matrix, w: Matrix, out: Tensor, card: Card) -> bool:
+    """Its copies move whole steps of K, and 16 bytes of `out` at a time."""
+    if not (_KNOWS_GLUON and hopper.is_active()):
+        return False
+    m, n = out.shape[-2:]
+    is_whole = a.shape[-1] % 128 == n % 8 == 0 and _is_dense(out) and out.element_size() == 2
+    is_small = m <= 8 and n <= 16 * card.units  # the portable kernel then takes one wave
+    return (_format(a), _format(w)) == ("fp8-group", "fp8-block") and is_whole and not is_small
 
 
 def _described(matrix: Matrix, rows: int, tiling: Tiling) -> Any:
@@ -125,16 +130,4 @@ def _launch(a: Matrix, w: Matrix, bias: Tensor | None, out: Tensor, tiling: Tili
         NATIVE=tiling.native, ROWS=tiling.rows, COLUMNS=tiling.columns, STEP=tiling.step,
         SLICES=tiling.slices, STAGES=tiling.stages, PREFETCH=tiling.prefetch,
         num_warps=tiling.warps, num_stages=tiling.stages, **hopper.launch_options(),
-    )  # fmt: skip
-
-
-def _launch_hopper_blocks(a: Any, w: Any, bias: Tensor | None, out: Tensor, units: int) -> None:
-    from infercts.kernels.matmul.hopper_blocks import described, multiply_blocks
-
-    tiles = hopper_block_tiles(*out.shape)
-    multiply_blocks[(min(tiles, units),)](
-        described(a.values, 64), a.scales, *a.scales.stride(),
-        described(w.values, 128), w.scales, *w.scales.stride(),
-        out, out.stride(0), *_bias(bias, out), *out.shape, a.scales.shape[1], tiles,
-        num_warps=4, maxnreg=128, launch_pdl=True,
     )  # fmt: skip

@@ -61,15 +61,3 @@ def choose_tiling(
     # The rest of the shared memory is for scales, unpacked tiles and a second program.
     most = 2 if card.arch.startswith("gfx") else max(2, card.shared_bytes * 2 // 3 // stage_bytes)
     return replace(tiling, stages=min(tiling.stages, most))
-
-
-def hopper_block_tiles(m: int, n: int) -> int:
-    return ceil_div(m, 192) * ceil_div(n, 128)
-
-
-def suits_hopper_blocks(
-    m: int, n: int, a_format: str | None, w_format: str | None, card: Card
-) -> bool:
-    """Its large tiles must keep most of the card busy."""
-    is_large = m > 128 and 3 * hopper_block_tiles(m, n) >= 2 * card.units
-    return is_large and (a_format, w_format) == ("fp8-group", "fp8-block")
