@@ -54,7 +54,7 @@ faults:
 - name: page-stride-from-the-shape
   source: https://github.com/ROCm/aiter/pull/3498
   file: *attend
-  edits: {"stride_v_head, stride_v_page, stride_v_slot": "stride_v_head, PAGE * stride_v_slot, stride_v_slot"}
+  edits: {"(v_cache, stride_v_page,": "(v_cache, PAGE * stride_v_slot,"}
 
 - name: one-key-lost-in-a-long-context
   file: &softmax kernels/attention/softmax_kernel.py

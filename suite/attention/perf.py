@@ -108,6 +108,10 @@ WORKLOADS = {
     ),
     "attention-mixed-64K-31x4K-and-256": _serving((1, 64 * K), *[(1, 4 * K)] * 31, (256, 256)),
     "attention-mixed-4x32K-and-32": _serving(*[(1, 32 * K)] * 4, (32, 32 * K), heads=(16, 2)),
+    "attention-mixed-100x2K-and-512": _serving(*[(1, 2 * K)] * 100, (512, 8 * K), sm90=None),
+    "attention-mixed-fp8-queries-16x4K-and-512": _serving(
+        *[(1, 4 * K)] * 16, (512, 8 * K), fp8=True, fp8_queries=True, sm90=None
+    ),
     "attention-verify-40x2560": _serving(*[(3, 2560)] * 40, heads=(96, 8)),
     "attention-fp8-cache-32x8K": _fp8(),
     "attention-fp8-queries-32x8K": _fp8(sm90=None, fp8_queries=True),
@@ -116,6 +120,8 @@ WORKLOADS = {
     ),
     "attention-prefill-8K": _prefill((8 * K, 8 * K)),
     "attention-prefill-2K-over-32K": _prefill((2 * K, 32 * K)),
+    "attention-prefill-16x500": _prefill(*[(500, 500)] * 16, sm90=None),
+    "attention-prefill-4K-64": _prefill((4 * K, 4 * K), heads=(64, 8), head_size=64, sm90=None),
     "attention-prefill-4K-window-256": _prefill(
         (4 * K, 4 * K), heads=(16, 8), head_size=256, window=K
     ),

@@ -33,7 +33,7 @@ def plan_for(requests=1, new=1, keys=2**17, heads=(8, 1), window=None, chunk=Non
         "two-shares": ({"heads": (132, 132)}, 2),
         "longest-verify": ({"heads": (1, 1), "new": 16}, 264),
         "prefill-over-a-context": ({"new": 17}, 132),
-        "many-prefills": ({"requests": 2, "new": 4096, "keys": 4096}, 132),
+        "many-prefills": ({"requests": 2, "new": 4096, "keys": 4096}, 2 * 132),  # two rounds
         "only-the-chunk-counts": ({"chunk": 1024}, 5),
     },
 )

@@ -96,9 +96,25 @@ def test_overlapped_launches(rig, builtin):
     {
         "mixed": AttentionCase(requests=((300, 300), (1, 2000), (70, 1500))),
         "verify": AttentionCase(requests=((12, 3000), (9, 500)), window=1000, softcap=20.0),
+        "many-jobs": AttentionCase(requests=((300, 300), (1, 900), (70, 90), (200, 210)), units=4),
+        "mixed-fp8": AttentionCase(requests=((300, 300), (1, 2000), (70, 1500)), fp8=True),
         "fp8": AttentionCase(requests=((1, 3000), (4, 70)), fp8=True),
         "subnormal-fp8": AttentionCase(requests=((1, 3000),), fp8=True, descales=(256.0, 1e3)),
     },
 )
 def test_attention_loops(rig, builtin, case):
     assert_twins_agree(rig, builtin, ATTENTION, case.but(pattern="noise"), "out")
+
+
+@pytest.mark.parametrize("cache", ["k_cache", "v_cache"])
+@pytest.mark.parametrize("new_tokens", [1, 70])
+def test_widened_fp8_keeps_nan(rig, builtin, cache, new_tokens):
+    case = AttentionCase(requests=((new_tokens, 1500),), fp8=True, dtype="bfloat16")
+    context = Context(builtin, Scope(), rig.target)
+    stage = Stage(frozenset(), rig.device, rig.seed)
+    (step,) = ATTENTION.steps_of(case.settled(context), rig.seed, context)(stage)
+    getattr(step, cache).view(torch.uint8)[:, 5, :, 3] = 0x7F  # one element of a key in each page
+    step.launch(step.plan())
+    is_nan = stage.read("out").isnan()
+    reached = torch.arange(is_nan.shape[2]) == 3 if cache == "v_cache" else torch.tensor(True)
+    assert torch.equal(is_nan.cpu(), reached.expand_as(is_nan))

@@ -62,25 +62,23 @@ def unpack_pairs(words, scales, TINY: tl.constexpr = False):
     )
 
 
-# A byte is widened with its sign, and shifted so that its exponent and mantissa end where bf16's
-# exponent does. The product with 2^120 then corrects the bias, of subnormal values too.
-_WIDEN = (
-    "prmt.b32 t, {word}, 0, {bytes}; shl.b32 t, t, 4; and.b32 t, t, 0x87F087F0;"
-    "mul.bf16x2 {to}, t, bias;"
-)
+# The upper half of an fp32 that came from fp8 is the same value in bf16, or NaN.
 _WIDEN_FOUR, _WIDEN_PAIRS = (
     tl.constexpr(
-        "{ .reg .b32 t, bias; mov.b32 bias, 0x7B807B80;"
-        + "".join(_WIDEN.format(word="$2", bytes=b, to=f"${n}") for n, b in enumerate(order))
+        "{ .reg .b16 h<4>; .reg .b32 t<4>; mov.b32 {h0, h1}, $2;"
+        "cvt.rn.f16x2.e4m3x2 t0, h0; cvt.rn.f16x2.e4m3x2 t1, h1;"
+        "mov.b32 {h0, h1}, t0; mov.b32 {h2, h3}, t1;"
+        + "".join(f"cvt.f32.f16 t{n}, h{n};" for n in range(4))
+        + "prmt.b32 $0, t{}, t{}, 0x7632; prmt.b32 $1, t{}, t{}, 0x7632;".format(*order)
         + "}"
     )
-    for order in (("0x9180", "0xB3A2"), ("0xA280", "0xB391"))
+    for order in ("0123", "0213")
 )
 
 
 @triton.jit
 def widen_fp8(codes):
-    """The bytes of finite e4m3fn values as bf16. Triton converts one at a time, through fp16."""
+    """The bytes of e4m3fn values as bf16, four at a time."""
     return tl.inline_asm_elementwise(
         _WIDEN_FOUR, "=&r,=&r,r", [codes], tl.bfloat16, is_pure=True, pack=4
     )

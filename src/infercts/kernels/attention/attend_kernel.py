@@ -1,5 +1,5 @@
 # mypy: disable-error-code="no-untyped-def, untyped-decorator"
-"""Finds a program's blocks of query rows and its part of their keys, and stores the results."""
+"""Finds a job's blocks of query rows and its part of their keys, and stores the results."""
 
 import triton
 import triton.language as tl
@@ -10,9 +10,9 @@ from infercts.kernels.attention.softmax_kernel import load_sink, normalise
 from infercts.kernels.hopper import follow_previous_kernel
 
 UNSPECIALISED = [
-    "requests", "span", "is_chunked", "kv_heads", "group", "shares", "one_block_each", "is_split",
+    "requests", "span", "is_chunked", "group", "sinks", "stride_sinks", "has_sinks", "tickets",
+    "jobs", "kv_heads", "shares", "many_blocks", "one_block_each", "is_split",
     "stride_table_request", "stride_part_token", "stride_part_head", "part_max", "part_sum",
-    "sinks", "stride_sinks", "has_sinks",
 ]  # fmt: skip
 
 
@@ -59,52 +59,24 @@ def _find_share(program, listed, lengths, shares, reach, blocking, KEYS: tl.cons
 
 
 @triton.jit
-def _store_rows(rows, offs_dim, stride, values, mask_rows, SIZE: tl.constexpr):
-    tl.store(
-        rows[:, None] + offs_dim[None, :].to(tl.int64) * stride,
-        values.to(rows.dtype.element_ty),
-        mask=mask_rows[:, None] & (offs_dim < SIZE)[None, :],
-    )
-
-
-@triton.jit(do_not_specialize=UNSPECIALISED)
-def attend(
-    q, stride_q_token, stride_q_head, stride_q_dim,
-    k_cache, stride_k_page, stride_k_slot, stride_k_head, stride_k_dim,
-    v_cache, stride_v_page, stride_v_slot, stride_v_head, stride_v_dim,
-    out, stride_out_token, stride_out_head, stride_out_dim,
-    partial, stride_partial_token, stride_partial_head, stride_partial_segment,
-    part_max, part_sum, stride_part_token, stride_part_head,
-    starts, stride_starts, seq_lens, stride_seq_lens, requests,
-    sinks, span, is_chunked, group, stride_sinks, has_sinks,
-    table, stride_table_request, stride_table_page, kv_heads, shares, one_block_each,
-    is_split, scale, softcap, q_descale, k_descale, v_descale,
-    PAGE: tl.constexpr, K_SIZE: tl.constexpr, V_SIZE: tl.constexpr,
-    ROWS: tl.constexpr, KEYS: tl.constexpr, K_MAIN: tl.constexpr, K_TAIL: tl.constexpr,
-    V_WIDTH: tl.constexpr, PAIRS: tl.constexpr,
-    REQUESTS: tl.constexpr, BLOCKS: tl.constexpr,
-    INDICES: tl.constexpr, SWEEP: tl.constexpr, HOPPER: tl.constexpr,
+def walk(
+    job, state, VISIT: tl.constexpr, context, INDICES: tl.constexpr,
+    lengths, tables, split, group, reach,
+    ROWS: tl.constexpr, KEYS: tl.constexpr, REQUESTS: tl.constexpr, BLOCKS: tl.constexpr,
 ):  # fmt: skip
-    """With REQUESTS the parts are shares, and otherwise segments.
+    """Calls VISIT for each block of a job, and hands each call's result to the next as `state`.
 
-    BLOCKS says that a request may have several blocks in the line. INDICES and SWEEP come from
-    sweep_kernel.py or from its twin.
+    A job is a share or a block, for one KV head. VISIT gets the block, its part of the keys, the
+    range of tiles that need no mask, and where its results go.
     """
-    program, kv_head = tl.program_id(0) // kv_heads, (tl.program_id(0) % kv_heads).to(tl.int64)
-    follow_previous_kernel(HOPPER)
-    if q_descale is not None:
-        scale *= tl.load(q_descale)
-    if k_descale is not None:
-        scale *= tl.load(k_descale)
-    queries = q, stride_q_token, stride_q_head, stride_q_dim
-    keys = k_cache + kv_head * stride_k_head, stride_k_page, stride_k_slot, stride_k_dim
-    values = v_cache + kv_head * stride_v_head, stride_v_page, stride_v_slot, stride_v_dim
-    lengths = starts, stride_starts, seq_lens, stride_seq_lens, requests
-    reach = span, is_chunked != 0
-    blocking = (group, ROWS, shares) if BLOCKS else None
+    starts, stride_starts, seq_lens, stride_seq_lens, _ = lengths
+    table, stride_table_request, stride_table_page = tables
+    jobs, kv_heads, shares, many_blocks, one_block_each, is_split = split
+    program, kv_head = job // kv_heads, (job % kv_heads).to(tl.int64)
+    blocking = (group, ROWS, many_blocks) if BLOCKS else None
     if REQUESTS is None:
         # Last first, because a prefill's last blocks take longest.
-        program = tl.num_programs(0) // kv_heads - 1 - program
+        program = jobs // kv_heads - 1 - program
         first_request, first_block = _find_block(program, lengths, one_block_each, group, ROWS)
         last_request = first_request
     else:
@@ -154,27 +126,92 @@ def attend(
             end_key = tl.minimum(end_key, (first_tile + tiles) * KEYS)
             has_keys = first_key < end_key
             first_key, end_key = tl.where(has_keys, first_key, 0), tl.where(has_keys, end_key, 0)
-
-            total, maximum, exp_sum, offs_row, offs_dim = SWEEP(
-                queries, keys, values, block, (pages, stride_table_page, first_key, end_key),
-                inner, reach, (scale, softcap), out.dtype.element_ty,
-                PAGE, K_SIZE, V_SIZE, ROWS, KEYS, K_MAIN, K_TAIL, V_WIDTH, PAIRS, HOPPER,
-            )  # fmt: skip
-            token, head, mask_row = blocks.locate_rows(block, offs_row)
-            if v_descale is not None:
-                total *= tl.load(v_descale)
-            if is_whole:
-                sink = load_sink(sinks, stride_sinks, has_sinks, head)[:, None]
-                result = normalise(total, maximum[:, None], exp_sum[:, None], sink)
-                out_rows = out + token * stride_out_token + head * stride_out_head
-                _store_rows(out_rows, offs_dim, stride_out_dim, result, mask_row, V_SIZE)
-            else:
-                part_row = token - part_token
-                offs_part = part_row * stride_part_token + head * stride_part_head + segment
-                tl.store(part_max + offs_part, maximum, mask=mask_row)
-                tl.store(part_sum + offs_part, exp_sum, mask=mask_row)
-                part_rows = partial + part_row * stride_partial_token + head * stride_partial_head
-                part_rows += segment.to(tl.int64) * stride_partial_segment
-                _store_rows(part_rows, offs_dim, 1, total, mask_row, V_SIZE)
+            part = pages, stride_table_page, first_key, end_key
+            state = VISIT(state, block, part, inner, (is_whole, part_token, segment), *context)
         if REQUESTS is not None:
             skipped -= lined * places
+    return state
+
+
+@triton.jit
+def store_rows(rows, offs_dim, stride, values, mask_rows, SIZE: tl.constexpr):
+    tl.store(
+        rows[:, None] + offs_dim[None, :].to(tl.int64) * stride,
+        values.to(rows.dtype.element_ty),
+        mask=mask_rows[:, None] & (offs_dim < SIZE)[None, :],
+    )
+
+
+@triton.jit
+def store_results(outputs, block, destination, total, maximum, exp_sum, offs_row, offs_dim,
+                  STORE: tl.constexpr, V_SIZE: tl.constexpr):  # fmt: skip
+    """A whole block's rows go to `out`, and a part's to the scratch."""
+    out, stride_out_token, stride_out_head, stride_out_dim = outputs[0]
+    partial, stride_partial_token, stride_partial_head, stride_partial_segment = outputs[1]
+    part_max, part_sum, stride_part_token, stride_part_head = outputs[2]
+    sinks, stride_sinks, has_sinks, v_descale = outputs[3]
+    is_whole, part_token, segment = destination
+    token, head, mask_row = blocks.locate_rows(block, offs_row)
+    if v_descale is not None:
+        total *= tl.load(v_descale)
+    if is_whole:
+        sink = load_sink(sinks, stride_sinks, has_sinks, head)[:, None]
+        result = normalise(total, maximum[:, None], exp_sum[:, None], sink)
+        out_rows = out + token * stride_out_token + head * stride_out_head
+        STORE(out_rows, offs_dim, stride_out_dim, result, mask_row, V_SIZE)
+    else:
+        part_row = token - part_token
+        offs_part = part_row * stride_part_token + head * stride_part_head + segment
+        tl.store(part_max + offs_part, maximum, mask=mask_row)
+        tl.store(part_sum + offs_part, exp_sum, mask=mask_row)
+        part_rows = partial + part_row * stride_partial_token + head * stride_partial_head
+        part_rows += segment.to(tl.int64) * stride_partial_segment
+        store_rows(part_rows, offs_dim, 1, total, mask_row, V_SIZE)
+
+
+@triton.jit(do_not_specialize=UNSPECIALISED)
+def attend(
+    q, stride_q_token, stride_q_head, stride_q_dim,
+    k_cache, stride_k_page, stride_k_slot, stride_k_head, stride_k_dim,
+    v_cache, stride_v_page, stride_v_slot, stride_v_head, stride_v_dim,
+    out, stride_out_token, stride_out_head, stride_out_dim,
+    partial, stride_partial_token, stride_partial_head, stride_partial_segment,
+    part_max, part_sum, stride_part_token, stride_part_head,
+    starts, stride_starts, seq_lens, stride_seq_lens, requests,
+    sinks, span, is_chunked, group, stride_sinks, has_sinks,
+    table, stride_table_request, stride_table_page,
+    tickets, jobs, kv_heads, shares, many_blocks, one_block_each, is_split,
+    scale, softcap, q_descale, k_descale, v_descale,
+    PAGE: tl.constexpr, K_SIZE: tl.constexpr, V_SIZE: tl.constexpr,
+    ROWS: tl.constexpr, KEYS: tl.constexpr, K_MAIN: tl.constexpr, K_TAIL: tl.constexpr,
+    V_WIDTH: tl.constexpr, PAIRS: tl.constexpr,
+    REQUESTS: tl.constexpr, BLOCKS: tl.constexpr,
+    Q_SLOTS: tl.constexpr, SLOTS: tl.constexpr, RUN: tl.constexpr, HOPPER: tl.constexpr,
+):  # fmt: skip
+    """With REQUESTS the parts are shares, and otherwise segments.
+
+    BLOCKS says that a request may have several blocks in the line. RUN comes from sweep_kernel.py
+    or from its twin.
+    """
+    follow_previous_kernel(HOPPER)
+    if q_descale is not None:
+        scale *= tl.load(q_descale)
+    if k_descale is not None:
+        scale *= tl.load(k_descale)
+    RUN(
+        (q, stride_q_token, stride_q_head, stride_q_dim),
+        (k_cache, stride_k_page, stride_k_slot, stride_k_head, stride_k_dim),
+        (v_cache, stride_v_page, stride_v_slot, stride_v_head, stride_v_dim),
+        (
+            (out, stride_out_token, stride_out_head, stride_out_dim),
+            (partial, stride_partial_token, stride_partial_head, stride_partial_segment),
+            (part_max, part_sum, stride_part_token, stride_part_head),
+            (sinks, stride_sinks, has_sinks, v_descale),
+        ),
+        (starts, stride_starts, seq_lens, stride_seq_lens, requests),
+        (table, stride_table_request, stride_table_page),
+        (jobs, kv_heads, shares, many_blocks, one_block_each, is_split),
+        tickets, group, (span, is_chunked != 0), (scale, softcap),
+        PAGE, K_SIZE, V_SIZE, ROWS, KEYS, K_MAIN, K_TAIL, V_WIDTH, PAIRS, REQUESTS, BLOCKS,
+        Q_SLOTS, SLOTS, HOPPER,
+    )  # fmt: skip

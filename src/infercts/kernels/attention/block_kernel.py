@@ -21,12 +21,19 @@ def locate_rows(block, offs):
 
 
 @triton.jit
-def load_queries(queries, block, offs, offs_dim, SIZE: tl.constexpr):
+def rows_left(block):
+    """The request's rows from this block on."""
+    _, new_tokens, _, _, group, first_row = block
+    return new_tokens * group - first_row
+
+
+@triton.jit
+def locate_queries(queries, block, offs, offs_dim, SIZE: tl.constexpr):
     q, stride_token, stride_head, stride_dim = queries
     token, head, mask_row = locate_rows(block, offs)
     rows = q + token * stride_token + head * stride_head
     mask = mask_row[:, None] & (offs_dim < SIZE)[None, :]
-    return tl.load(rows[:, None] + offs_dim[None, :].to(tl.int64) * stride_dim, mask, other=0.0)
+    return rows[:, None] + offs_dim[None, :].to(tl.int64) * stride_dim, mask
 
 
 @triton.jit
@@ -47,6 +54,12 @@ def load_pages(part, offs_key, PAGE: tl.constexpr):
 
 
 @triton.jit
+def head_of(cache, block):
+    base, stride_page, stride_slot, stride_head, stride_dim = cache
+    return base + block[3] * stride_head, stride_page, stride_slot, stride_dim
+
+
+@triton.jit
 def locate_keys(cache, part, page, offs_key, offs_dim, PAGE: tl.constexpr, SIZE: tl.constexpr):
     """Pointers to the columns `offs_dim` of keys or values, and their mask.
 
@@ -55,6 +68,7 @@ def locate_keys(cache, part, page, offs_key, offs_dim, PAGE: tl.constexpr, SIZE:
     base, stride_page, stride_slot, stride_dim = cache
     _, _, first_key, end_key = part
     tl.assume(stride_page >= 0)  # with no signs, a 64-bit product is one instruction
+    tl.assume(stride_slot >= 0)
     slot = (offs_key.to(tl.uint32) % PAGE).to(tl.int64)
     rows = base + slot * stride_slot + page.to(tl.uint32).to(tl.int64) * stride_page
     mask_key = (offs_key - first_key).to(tl.uint32) < (end_key - first_key).to(tl.uint32)

@@ -1,8 +1,5 @@
 """Launches paged attention: one pass, or parts of the keys and their merge."""
 
-from types import ModuleType
-from typing import Any
-
 import torch
 import triton.language as tl
 from torch import Tensor
@@ -14,7 +11,7 @@ from infercts.kernels.attention.attend_kernel import attend
 from infercts.kernels.attention.merge_kernel import merge
 from infercts.kernels.attention.plan import Plan, Scratch
 from infercts.kernels.attention.shares import MOST_REQUESTS
-from infercts.kernels.attention.tiles import Tiles, tiles_for
+from infercts.kernels.attention.tiles import tiles_for
 from infercts.kernels.attention.validate import validate
 from infercts.protocol import AttentionBatch, Scoring
 
@@ -74,18 +71,26 @@ def paged_attention(
     if line and tiles.rows <= 32 and hopper.is_active():
         # A split decode can take as little as 13 µs, so it is worth a build of its own.
         switches = [None if span == _LONGEST_SPAN else span, *map(tl.constexpr, switches[1:])]
-    kernel, sweeping = _kernel(tiles)
-    kernel[programs * kv_heads, segments](
+    jobs, many_blocks = programs * kv_heads, 2 * (plan.shares or 0) // plan.rounds
+    kernel, run, launched, warps = attend, sweep_kernel.run, jobs, tiles.warps
+    if plan.target and tiles.slots and hopper.is_active():
+        from infercts.kernels.attention import hopper_sweep_kernel  # the interpreter has no Gluon
+
+        kernel, run, warps = hopper_sweep_kernel.attend, hopper_sweep_kernel.run, tiles.fetchers
+        if plan.tickets is not None and segments == 1:
+            launched = min(jobs, plan.target.compute_units)
+    kernel[launched, segments](
         q, *q.stride(), k_cache, *k_cache.stride(), v_cache, *v_cache.stride(), *outputs,
         *lengths, sinks[0], *switches, batch.block_table, *batch.block_table.stride(),
-        kv_heads, plan.shares or 0, int(one_block_each), int(plan.scratch is not None),
+        batch.seq_lens if plan.tickets is None else plan.tickets, jobs, kv_heads,
+        plan.shares or 0, many_blocks, int(one_block_each), int(plan.scratch is not None),
         float(scoring.scale), scoring.softcap and float(scoring.softcap),
         scoring.q_descale, scoring.k_descale, scoring.v_descale,
         PAGE=page_size, K_SIZE=k_size, V_SIZE=v_size, ROWS=tiles.rows, KEYS=tiles.keys,
         K_MAIN=tiles.k_main, K_TAIL=tiles.k_tail, V_WIDTH=tiles.v_width,
         PAIRS=tiles.pairs, REQUESTS=line, BLOCKS=lined_rows is not None,
-        INDICES=sweeping.indices, SWEEP=sweeping.sweep,
-        num_warps=tiles.warps, num_stages=tiles.stages, **hopper.launch_options(tiles.registers),
+        Q_SLOTS=tiles.q_slots, SLOTS=tiles.slots, RUN=run,
+        num_warps=warps, num_stages=tiles.stages, **hopper.launch_options(tiles.registers),
     )  # fmt: skip
     if plan.scratch is None:
         return
@@ -103,20 +108,12 @@ def paged_attention(
     at_once = min(max(power_of_two_above(wanted), _LEAST_MERGED), _MOST_MERGED)
     columns = min(power_of_two_above(v_size), max(_LEAST_COLUMNS, _WARP_ELEMENTS // at_once))
     merge[row_programs, kv_heads, ceil_div(v_size, columns)](
-        *outputs, *lengths, *reach, *sinks, parts, group, entry_programs,
+        *outputs, *lengths, *reach, *sinks, parts, many_blocks, group, entry_programs,
         V_SIZE=v_size, PARTS=at_once, COLUMNS=columns,
         ROWS=lined_rows, KEYS=line and tiles.keys, REQUESTS=line,
         num_warps=ceil_div(at_once * columns, _WARP_ELEMENTS),
         **hopper.launch_options(_MERGE_REGISTERS),
     )  # fmt: skip
-
-
-def _kernel(tiles: Tiles) -> tuple[Any, ModuleType]:
-    if tiles.overlaps and hopper.is_active():
-        from infercts.kernels.attention import hopper_sweep_kernel  # the interpreter has no Gluon
-
-        return hopper_sweep_kernel.attend, hopper_sweep_kernel
-    return attend, sweep_kernel
 
 
 def _scratch_arguments(scratch: Scratch | None, unused: Tensor) -> tuple[object, ...]:

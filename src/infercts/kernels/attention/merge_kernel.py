@@ -39,14 +39,14 @@ def _cut_block(entry, lengths, shares, reach, blocking, KEYS: tl.constexpr, REQU
 @triton.jit(do_not_specialize=[
     "stride_out_token", "stride_out_head", "stride_part_token", "stride_part_head",
     "requests", "span", "is_chunked", "sinks", "stride_sinks", "has_sinks",
-    "parts", "group", "entry_programs",
+    "parts", "many_blocks", "group", "entry_programs",
 ])  # fmt: skip
 def merge(
     out, stride_out_token, stride_out_head, stride_out_dim,
     partial, stride_partial_token, stride_partial_head, stride_partial_segment,
     part_max, part_sum, stride_part_token, stride_part_head,
     starts, stride_starts, seq_lens, stride_seq_lens, requests, span, is_chunked,
-    sinks, stride_sinks, has_sinks, parts, group, entry_programs,
+    sinks, stride_sinks, has_sinks, parts, many_blocks, group, entry_programs,
     V_SIZE: tl.constexpr, PARTS: tl.constexpr, COLUMNS: tl.constexpr,
     ROWS: tl.constexpr, KEYS: tl.constexpr, REQUESTS: tl.constexpr, HOPPER: tl.constexpr,
 ):  # fmt: skip
@@ -64,7 +64,7 @@ def merge(
         lengths = starts, stride_starts, seq_lens, stride_seq_lens, requests
         request, block, first_share, parts, turn, turns = _cut_block(
             tl.program_id(0) // entry_programs, lengths, parts, (span, is_chunked != 0),
-            None if ROWS is None else (group, ROWS, parts), KEYS, REQUESTS,
+            None if ROWS is None else (group, ROWS, many_blocks), KEYS, REQUESTS,
         )  # fmt: skip
         first_token = tl.load(starts + request * stride_starts)
         end_row = (tl.load(starts + (request + 1) * stride_starts) - first_token) * group

@@ -63,6 +63,9 @@ class Plan:
     # Equal shares of all keys, in place of segments. The scratch then has two segments a share,
     # and a row for each token of the longest query.
     shares: int | None = None
+    # int32 [1], from which programs draw further jobs. It is 0 before and after each launch.
+    tickets: Tensor | None = None
+    rounds: int = 1  # how many times the shares fill the card
 
 
 def most_requests_with_64_segments(target: Target, kv_heads: int) -> int:

@@ -6,8 +6,8 @@ from the lengths on the device, so a graph can replay with any. A share may cut 
 first and its last. Their partial results go to its two scratch segments.
 
 `blocking` is None if no request has more than one block. Otherwise it holds the query heads of a KV
-head, the rows of a block, and the number of shares. `reach` holds the size of the window or the
-chunk, and whether it is a chunk.
+head, the rows of a block, and how many blocks fill the card twice. `reach` holds the size of the
+window or the chunk, and whether it is a chunk.
 """
 
 import triton
@@ -40,12 +40,12 @@ def measure(new_tokens, keys, reach, blocking, KEYS: tl.constexpr):
     blocks = (new_tokens > 0).to(tl.int32)
     lined = blocks
     if blocking is not None:
-        group, rows, shares = blocking
+        group, rows, many_blocks = blocking
         places += _BLOCK_PLACES
         blocks = tl.cdiv(new_tokens * group, rows)
         # Blocks stay off the line where they fill the card by themselves, because they then read
         # the same keys at the same time, and where their lengths differ by more than half.
-        is_narrow = (blocks < 2 * shares) & (keys - first_key >= 2 * new_tokens)
+        is_narrow = (blocks < many_blocks) & (keys - first_key >= 2 * new_tokens)
         lined = tl.where((blocks == 1) | is_narrow, blocks, 0)
     return first_tile, places, lined, blocks - lined
 

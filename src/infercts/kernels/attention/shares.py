@@ -1,9 +1,10 @@
-"""The default plan: a step's keys are cut into equal shares, as many as fill the card once."""
+"""The default plan: a step's keys are cut into equal shares, as many as fill the card."""
 
 from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
+import torch
 from torch import Tensor
 
 from infercts.kernels.arguments import ceil_div
@@ -32,15 +33,21 @@ def plan_shares(
     (tokens, heads, _), (kv_heads, v_size) = q.shape, v_cache.shape[2:]
     requests, longest_query = len(batch.seq_lens), min(batch.max_query_len, tokens)
     tiles = tiles_for(q, k_cache, v_cache, batch, target)
+    # First, so that it is at one address in all plans, where no plan's scratch overwrites it.
+    tickets = allocator((1,), torch.int32).zero_() if tiles.slots else None
     blocks = ceil_div(longest_query * (heads // kv_heads), tiles.rows)
     reach = min(n for n in (scoring.window, scoring.chunk, batch.max_seq_len) if n is not None)
     keys = min(batch.max_seq_len, reach + longest_query)
     block_shares = ceil_div(keys, tiles.keys * _LEAST_SHARE)
-    filling = target.compute_units * tiles.programs_per_unit // kv_heads
+    # A decode's tiles wait for memory and a prefill's do not. With two shares for each program,
+    # those that finish early take more.
+    rounds = 2 if tiles.slots and requests > 1 and blocks > 1 else 1
+    filling = rounds * target.compute_units * tiles.programs_per_unit // kv_heads
     shares = min(filling, requests * blocks * block_shares)
     # See `measure` for the blocks that stay off the line.
     is_lone_prefill = requests == 1 and blocks > 1 and (blocks >= 2 * shares or keys < 2 * tokens)
     if min(shares, block_shares) < 2 or requests > MOST_REQUESTS or is_lone_prefill:
-        return Plan(target)
+        return Plan(target, tickets=tickets)
     rows = block_tokens(longest_query, heads // kv_heads)
-    return Plan(target, Scratch.allocate(allocator, rows, heads, 2 * shares, v_size), shares)
+    scratch = Scratch.allocate(allocator, rows, heads, 2 * shares, v_size)
+    return Plan(target, scratch, shares, tickets, rounds)

@@ -6,16 +6,17 @@ import triton.language as tl
 
 from infercts.kernels import hopper
 from infercts.kernels.attention import block_kernel as blocks
+from infercts.kernels.attention.attend_kernel import store_results, store_rows, walk
 from infercts.kernels.attention.softmax_kernel import weigh
 
 
 @triton.jit
-def indices(COUNT: tl.constexpr):
+def _indices(COUNT: tl.constexpr):
     return tl.arange(0, COUNT)
 
 
 @triton.jit
-def _widen(tile, dtype: tl.constexpr, HOPPER: tl.constexpr):
+def widen(tile, dtype: tl.constexpr, HOPPER: tl.constexpr):
     if HOPPER and tile.dtype == tl.float8e4nv and dtype == tl.bfloat16:
         tile = hopper.widen_fp8(tile.to(tl.int8, bitcast=True))
     return tile.to(dtype)
@@ -25,7 +26,7 @@ def _widen(tile, dtype: tl.constexpr, HOPPER: tl.constexpr):
 def _load_tile(cache, part, page, offs_key, offs_dim, dtype: tl.constexpr,
                PAGE: tl.constexpr, SIZE: tl.constexpr, HOPPER: tl.constexpr):  # fmt: skip
     places, mask = blocks.locate_keys(cache, part, page, offs_key, offs_dim, PAGE, SIZE)
-    return _widen(tl.load(places, mask, other=0.0), dtype, HOPPER)
+    return widen(tl.load(places, mask, other=0.0), dtype, HOPPER)
 
 
 @triton.jit
@@ -48,22 +49,25 @@ def _load_pairs(cache, part, page, offs_key, offs_pair, dtype: tl.constexpr,
 
 
 @triton.jit
-def sweep(
-    queries, k_cache, v_cache, block, part, inner, reach, scoring, dtype: tl.constexpr,
+def _load_queries(queries, block, offs_row, offs_dim, SIZE: tl.constexpr):
+    places, mask = blocks.locate_queries(queries, block, offs_row, offs_dim, SIZE)
+    return tl.load(places, mask, other=0.0)
+
+
+@triton.jit
+def _sweep(
+    state, block, part, inner, destination, queries, k_cache, v_cache, outputs, reach, scoring,
     PAGE: tl.constexpr, K_SIZE: tl.constexpr, V_SIZE: tl.constexpr,
     ROWS: tl.constexpr, KEYS: tl.constexpr, K_MAIN: tl.constexpr, K_TAIL: tl.constexpr,
     V_WIDTH: tl.constexpr, PAIRS: tl.constexpr, HOPPER: tl.constexpr,
 ):  # fmt: skip
-    """The block's weighted sum of values, its statistics, and the sum's rows and columns.
-
-    `part` holds the request's block table with its stride, and the range of keys. `inner` is the
-    range of tiles that need no mask.
-    """
+    dtype: tl.constexpr = outputs[0][0].dtype.element_ty
+    k_cache, v_cache = blocks.head_of(k_cache, block), blocks.head_of(v_cache, block)
     offs_row, offs_main = tl.arange(0, ROWS), tl.arange(0, K_MAIN)
-    q_main = blocks.load_queries(queries, block, offs_row, offs_main, K_SIZE).to(dtype)
+    q_main = _load_queries(queries, block, offs_row, offs_main, K_SIZE).to(dtype)
     if K_TAIL > 0:
         offs_tail = K_MAIN + tl.arange(0, K_TAIL)
-        q_tail = blocks.load_queries(queries, block, offs_row, offs_tail, K_SIZE).to(dtype)
+        q_tail = _load_queries(queries, block, offs_row, offs_tail, K_SIZE).to(dtype)
     first_seen, last_seen = blocks.seen_by(block, offs_row, reach)
 
     offs_v = tl.arange(0, V_WIDTH // 2 if PAIRS else V_WIDTH)
@@ -92,4 +96,25 @@ def sweep(
         total = tl.dot(weight.to(dtype), v, total * decay[:, None])
     if PAIRS:
         total = tl.join(total, odd_total).reshape(ROWS, V_WIDTH)
-    return total, maximum, exp_sum, offs_row, tl.arange(0, V_WIDTH)
+    store_results(
+        outputs, block, destination, total, maximum, exp_sum, offs_row, tl.arange(0, V_WIDTH),
+        store_rows, V_SIZE,
+    )  # fmt: skip
+    return state
+
+
+@triton.jit
+def run(
+    queries, k_cache, v_cache, outputs, lengths, tables, split, tickets, group, reach, scoring,
+    PAGE: tl.constexpr, K_SIZE: tl.constexpr, V_SIZE: tl.constexpr,
+    ROWS: tl.constexpr, KEYS: tl.constexpr, K_MAIN: tl.constexpr, K_TAIL: tl.constexpr,
+    V_WIDTH: tl.constexpr, PAIRS: tl.constexpr, REQUESTS: tl.constexpr, BLOCKS: tl.constexpr,
+    Q_SLOTS: tl.constexpr, SLOTS: tl.constexpr, HOPPER: tl.constexpr,
+):  # fmt: skip
+    """A program does one job."""
+    walk(
+        tl.program_id(0), tl.program_id(0), _sweep,
+        (queries, k_cache, v_cache, outputs, reach, scoring,
+         PAGE, K_SIZE, V_SIZE, ROWS, KEYS, K_MAIN, K_TAIL, V_WIDTH, PAIRS, HOPPER),
+        _indices, lengths, tables, split, group, reach, ROWS, KEYS, REQUESTS, BLOCKS,
+    )  # fmt: skip

@@ -17,8 +17,9 @@ _ROOMY_SHARED_BYTES = 128 * 1024
 # fp32 sums that one program keeps in registers.
 _ACCUMULATORS = 128 * 128
 _MOST_ROWS, _WARPGROUP_ROWS = 128, 64
-BUFFERS = 2  # tiles that Hopper's loop keeps in shared memory; three were slower
 SLAB = 64  # 16-bit columns in one swizzled row of Hopper's shared memory
+_STORE_BYTES = 128  # of a row, that pass through shared memory at a time in Hopper's loop
+_BARRIER_BYTES = 1024  # and its other small buffers
 _RESIDENT_WARPS = 8  # that a compute unit holds whatever their registers
 # (keys in a tile, tiles in shared memory, programs that must fit a unit), fastest first.
 _KEY_TILES = (64, 2, 1), (32, 2, 1), (32, 1, 1), (16, 1, 1)
@@ -39,7 +40,10 @@ class Tiles:
     warps: int
     stages: int
     programs_per_unit: int  # that a compute unit holds at once
-    overlaps: bool = False  # whether they are for Hopper's own loop
+    # Tiles of keys, and blocks of queries, that Hopper's own loop keeps in shared memory.
+    slots: int = 0  # 0 for the portable loop
+    q_slots: int = 0
+    fetchers: int = 4  # its warps that copy
     pairs: bool = False  # whether fp8 values are read two at a time
     registers: int | None = None  # the most for a thread, on Hopper
 
@@ -55,25 +59,27 @@ def tiles_for(
     rows = int(min(batch.max_query_len, len(q))) * (q.shape[1] // k_cache.shape[2])
     sizes, is_fp8 = (q.shape[2], v_cache.shape[3]), k_cache.element_size() == 1
     tiles = _choose(rows, *sizes, is_fp8, target)
-    if target is None or target.arch != "sm_90" or not all(map(_is_aligned, (k_cache, v_cache))):
+    is_aligned = all(map(_is_aligned, (q, k_cache, v_cache)))
+    if target is None or target.arch != "sm_90" or not is_aligned:
         return tiles
     return _for_hopper(tiles, rows, is_fp8, target.shared_memory_bytes)
 
 
-def _is_aligned(cache: Tensor) -> bool:
-    """Whether Triton can tell that each key begins at a multiple of 16 bytes, and has no gaps."""
-    *strides, last = cache.stride()
-    return last == 1 and not any(n % 16 for n in (*strides, cache.data_ptr(), 2 * cache.shape[3]))
+def _is_aligned(heads: Tensor) -> bool:
+    """Whether Triton can tell that each head is whole multiples of 16 bytes, with no gaps."""
+    *strides, last = heads.stride()
+    head_bytes = heads.element_size() * heads.shape[-1]
+    return last == 1 and not any(n % 16 for n in (*strides, heads.data_ptr(), head_bytes))
 
 
 @cache
 def _for_hopper(tiles: Tiles, request_rows: int, is_fp8: bool, shared_bytes: int) -> Tiles:
     k_width, v_width = ceil_div(tiles.k_main + tiles.k_tail, SLAB) * SLAB, tiles.v_width
     has_few_rows = request_rows <= _WARPGROUP_ROWS // 2
-    if is_fp8:
+    if is_fp8 and has_few_rows:
         # Triton 3.6 gives wrong sums for narrow pairs under Hopper's 64-row instruction.
-        tiles = replace(tiles, pairs=has_few_rows and v_width >= 2 * MIN_DOT)
-        if not has_few_rows or max(k_width, v_width) > 128:
+        tiles = replace(tiles, pairs=v_width >= 2 * MIN_DOT)
+        if max(k_width, v_width) > 128:
             return tiles
         # Widening is bound by instructions, which further programs give more turns to issue.
         keys, stages = (128, _NVIDIA_STAGES[1]) if tiles.rows == MIN_DOT else (64, tiles.stages)
@@ -82,18 +88,21 @@ def _for_hopper(tiles: Tiles, request_rows: int, is_fp8: bool, shared_bytes: int
         return replace(
             tiles, keys=keys, stages=stages, programs_per_unit=resident, registers=registers
         )
-    if has_few_rows or v_width < SLAB or max(k_width, v_width) > 256:
+    if request_rows <= MIN_DOT or v_width < SLAB or max(k_width, v_width) > 256:
         return tiles
     rows = _WARPGROUP_ROWS if request_rows <= _WARPGROUP_ROWS else _MOST_ROWS
-    keys = 128 if rows == _MOST_ROWS and v_width <= 128 and k_width < 256 else 64
-    needed = 2 * (rows * k_width + BUFFERS * keys * (k_width + v_width))
-    resident = min(_MOST_ROWS // rows, shared_bytes // needed)
-    if not resident:  # a rehearsal on a smaller card
-        return tiles
-    return Tiles(
-        rows, keys, tiles.k_main, tiles.k_tail, v_width, warps=rows // 16, stages=2,
-        programs_per_unit=resident, overlaps=True,
-    )  # fmt: skip
+    query_bytes = 2 * rows * k_width
+    room = shared_bytes - query_bytes - _STORE_BYTES * rows - _BARRIER_BYTES
+    for keys in (128, 64, 32) if v_width <= 128 else (64, 32):
+        tile_bytes = 2 * keys * (k_width + v_width)
+        spare = room - 2 * tile_bytes - is_fp8 * tile_bytes // 2  # fp8 waits to be widened
+        if spare >= 0:
+            return Tiles(
+                rows, keys, tiles.k_main, tiles.k_tail, v_width, warps=rows // 16, stages=2,
+                programs_per_unit=1, q_slots=2 if spare >= query_bytes else 1,
+                slots=3 if spare >= query_bytes + tile_bytes else 2,
+            )  # fmt: skip
+    return tiles  # a rehearsal on a smaller card
 
 
 @cache

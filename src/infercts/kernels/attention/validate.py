@@ -33,6 +33,8 @@ def validate(
             isinstance(plan, Plan),
             f"step must be None or come from plan_attention, not {type(plan).__name__}",
         )
+        if plan.tickets is not None:
+            operands.check("the plan's tickets", plan.tickets, "one", (torch.int32,))
         if plan.scratch is not None:
             tokens, group = len(q), q.shape[1] // k_cache.shape[2]
             if plan.shares:
