@@ -14,10 +14,11 @@ from suite.common.batching import (
 from suite.common.case import ServingCase
 from suite.common.drawing import Draws
 from suite.common.operation import Scenario
+from suite.common.outputs import output_of
 from suite.common.paging import assign_pages, locate_positions
 from suite.sconv.case import SconvCase
 from suite.sconv.problem import Problem
-from suite.sconv.step import output_of, place_state
+from suite.sconv.step import place_state
 
 
 class Generation(ServingCase, frozen=True, kw_only=True):
@@ -96,7 +97,7 @@ class Engine:
 
         def check(returned):
             want, bound = map(packed, zip(*problem.answers, strict=True))
-            got = output_of(stage, returned)
+            got = output_of(stage.read("out"), returned)
             return assert_within(
                 "out", got, want, bound, lambda _: f"in the step that adds {spans}"
             )

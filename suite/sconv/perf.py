@@ -6,6 +6,7 @@ from infercts import SconvBatch, SconvStream
 from infercts.harness.cases.checks import assert_within
 from infercts.harness.cases.steps import Step
 from reference.sconv import convolution
+from suite.common.outputs import output_of
 from suite.common.workloads import DeviceDraws, Work, Workload, assert_finite, sample
 from suite.sconv.case import SconvCase
 from suite.sconv.metadata import MetadataCase
@@ -40,7 +41,7 @@ class TimedConvolution(Step):
         """From the state alone, so the stores are checked too."""
         case, (_, weight, state, out, batch, _) = self._case, self._arguments
         (new, end), channels = case.requests[0], len(weight)
-        got = (returned if isinstance(returned, torch.Tensor) else out).view(-1, new, channels)
+        got = output_of(out, returned).unflatten(0, (-1, new))
         assert_finite("out", got)
         some = slice(None, None, max(1, channels // _CHECKED_CHANNELS - 1))
         for n in sample(len(got)):

@@ -3,7 +3,7 @@
 import torch
 
 from infercts import SconvBatch
-from infercts.harness.cases.checks import Mismatch, assert_identical, assert_within
+from infercts.harness.cases.checks import assert_identical, assert_within
 from infercts.harness.cases.steps import Step
 from infercts.protocol import Condition
 from reference.sconv import sequence_metadata
@@ -15,6 +15,7 @@ from suite.common.batching import (
     starts_of,
 )
 from suite.common.drawing import Draws
+from suite.common.outputs import output_of
 from suite.common.paging import assign_pages, locate_positions, pool_layout
 
 
@@ -24,16 +25,6 @@ def place_state(stage, case, state):
     if Condition.STRIDED_CACHE in stage:
         layout = stage.odd_form(layout, state)
     return stage.place("state", state, layout, writable=True), layout.first_row
-
-
-def output_of(stage, returned):
-    """An operation that must allocate its output returns it."""
-    out = stage.read("out")
-    if not isinstance(returned, torch.Tensor):
-        return out
-    if returned.dtype != out.dtype:
-        raise Mismatch(f"sconv returned {returned.dtype}, not {out.dtype}")
-    return returned.cpu()
 
 
 class SconvStep(Step):
@@ -101,7 +92,7 @@ class SconvStep(Step):
         return self._backend.sconv(*arguments)
 
     def check(self, returned):
-        got = output_of(self._stage, returned)
+        got = output_of(self._stage.read("out"), returned)
         bound_used = assert_within("out", got, self._want, self._bound, self._locate_row)
         assert_identical("state", self._stage.read("state"), self._state_after, self._locate_slot)
         return bound_used
