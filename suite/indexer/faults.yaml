@@ -39,7 +39,7 @@ faults:
 - name: close-scores-share-a-bin
   source: https://github.com/vllm-project/vllm/issues/51782
   file: &threshold kernels/indexer/threshold_kernel.py
-  edits: {"(gap > 1)": "(gap > 128)"}
+  edits: {"(_gap(bracket) > 1)": "(_gap(bracket) > 128)"}
 - name: excess-ties-become-padding
   source: https://github.com/sgl-project/sglang/pull/30645
   file: *threshold

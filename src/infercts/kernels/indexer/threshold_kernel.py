@@ -1,8 +1,9 @@
 # mypy: disable-error-code="no-untyped-def, untyped-decorator"
 """Finds the k best of a tile of scores in registers, by a search for their threshold.
 
-Each step counts the scores that reach one guess. Guessing ends the search in about 7 steps on
-smooth scores, and bisection ends it on any. A place with no score holds NaN, which reaches nothing.
+Each step counts the scores that reach one guess. Once only a few are lacking, the next best are
+taken one by one. That ends the search in about 7 steps on smooth scores, and bisection ends it on
+any. A place with no score holds NaN, which reaches nothing.
 """
 
 import triton
@@ -11,7 +12,7 @@ import triton.language as tl
 from infercts.kernels.indexer import guessing
 from infercts.kernels.indexer.lanes_kernel import by_lane, count_before, count_marks, max_of_lanes
 
-_GUESSES = tl.constexpr(14)
+_GUESSES, _MOST_TAKEN = tl.constexpr(14), tl.constexpr(3)
 
 
 @triton.jit
@@ -47,6 +48,17 @@ def _narrowed(bracket, guess, count, k):
 
 
 @triton.jit
+def _gap(bracket):
+    return _key_of(bracket[1]) - _key_of(bracket[0])
+
+
+@triton.jit
+def _lacking(bracket, most):
+    """The places that the scores from high up leave free, or 0 if the search has ended."""
+    return tl.where(bracket[2] > most, most - bracket[3], 0)
+
+
+@triton.jit
 def _search(score, k, most, population, LANES: tl.constexpr):
     """Low and high, and how many scores reach each: k or more, if there are as many; and fewer.
 
@@ -57,19 +69,25 @@ def _search(score, k, most, population, LANES: tl.constexpr):
     high = _score_of(_key_of(best + 0.0) + 1)  # what follows -0 would still equal it
     bracket = low, high, total, tl.zeros_like(total)
 
-    guide, steps = guessing.start(total, k, most, population), 0
-    while (steps < _GUESSES) & (tl.max(bracket[2]) > most):
+    # A guess that falls just short is nearly as good as a hit, so the aim is a little low.
+    guide, steps = guessing.start(total, k - 1, most - 1, population), 0
+    while (steps < _GUESSES) & (tl.max(_lacking(bracket, most)) > _MOST_TAKEN):
         guess = guessing.between(bracket[0], bracket[1], guide)
         guess = tl.where((guess > bracket[0]) & (guess < bracket[1]), guess, bracket[0])
         count = count_marks(score >= guess, LANES)
         bracket = _narrowed(bracket, guess, count, k)
         guide, steps = guessing.learn(guide, count, k), steps + 1
 
-    gap = _key_of(bracket[1]) - _key_of(bracket[0])
-    while tl.max(((bracket[2] > most) & (gap > 1)).to(tl.int32)) > 0:
-        middle = tl.where(bracket[2] > most, _score_of(_key_of(bracket[0]) + gap // 2), bracket[0])
-        bracket = _narrowed(bracket, middle, count_marks(score >= middle, LANES), k)
-        gap = _key_of(bracket[1]) - _key_of(bracket[0])
+    # Two scores at the threshold may be very close, and guesses would be slow to part them.
+    guess, lacking = bracket[1], _lacking(bracket, most)
+    for taken in range(tl.minimum(tl.max(lacking), _MOST_TAKEN)):
+        next_best = _best(tl.where(score >= guess, float("nan"), score), LANES)
+        guess = tl.where(taken < lacking, tl.maximum(next_best, bracket[0]), guess)
+
+    while tl.max(((bracket[2] > most) & (_gap(bracket) > 1)).to(tl.int32)) > 0:
+        guess = tl.where(bracket[2] > most, guess, bracket[0])
+        bracket = _narrowed(bracket, guess, count_marks(score >= guess, LANES), k)
+        guess = _score_of(_key_of(bracket[0]) + _gap(bracket) // 2)
     return bracket
 
 
