@@ -32,9 +32,6 @@
 - name: "comparison in score: key < stop -> key <= stop (2)"
   why: One more key is scored, and not stored. Its page is valid, since a table covers whole tiles.
   equivalent: true
-- name: "constant in nearest_code: int32, bitcast=True) >> <28> & 8) -> 29"
-  why: The shift repeats the sign, so bit 3 is the sign either way.
-  equivalent: true
 - name: "constant in _find_block: middle = (low + high + <1>) // 2 -> 2"
   why: The middle is still above low and at most high, so the search ends in the same place.
   equivalent: true

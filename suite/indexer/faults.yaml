@@ -1,6 +1,8 @@
 # Faults of quantisation, the logits, top-k, the layers and their planner.
 reached_by:
-  kernels/indexer/quantize: [indexer/test_quantize.py, indexer/test_q_quantize.py, indexer/test_k_store.py, indexer/test_fp8.py]
+  kernels/indexer/quantize: &writers [indexer/test_quantize.py, indexer/test_q_quantize.py, indexer/test_k_store.py, indexer/test_fp8.py]
+  kernels/indexer/pieces: *writers
+  kernels/matmul/formats: *writers
   kernels/indexer/page: [indexer/test_k_store.py, indexer/test_logits.py, indexer/test_fp8.py]
   kernels/indexer/topk: [indexer/test_topk.py, indexer/test_layers.py, selftest/kernels/test_builtin_indexer.py]
   kernels/indexer/threshold: [indexer/test_topk.py]
@@ -31,7 +33,7 @@ faults:
 - name: padding-slot-overwrites-a-key
   source: https://github.com/vllm-project/vllm/issues/43810
   file: &quantize kernels/indexer/quantize_kernel.py
-  edits: {"stored = (slot >= 0) &": "slot = tl.maximum(slot, 0)\n    stored = (token < tokens) &"}
+  edits: {"tl.load(slots)": "tl.maximum(tl.load(slots), 0)"}
 - name: shuffle-undone-as-for-heads-of-128
   source: https://github.com/deepseek-ai/DeepGEMM/pull/434
   file: *page
@@ -53,22 +55,22 @@ faults:
   only: [indexer/test_topk.py]
 - name: fp4-ties-away-from-zero
   source: https://github.com/ROCm/aiter/issues/974
-  file: *quantize
-  edits: {"(magnitude + rounder)": "(magnitude * 1.0000002 + rounder)"}
+  file: &formats kernels/matmul/formats_kernel.py
+  edits: {"size, rounder = tl.abs(x),": "size, rounder = tl.abs(x) * 1.0000002,"}
 - name: scale-not-rounded-up
   source: https://github.com/ROCm/aiter/pull/3451
-  file: *quantize
-  edits: {"(largest + 0x3FFFFF)": "largest"}
+  file: *formats
+  edits: {"- limit + 0x7FFFFF": "- limit + 0x400000"}
 
 - name: scale-rounds-up-at-exactly-6
-  file: *quantize
-  edits: {"0x3FFFFF": "0x400000"}
+  file: *formats
+  edits: {"0x7FFFFF": "0x800000"}
 - name: least-scale-too-large
-  file: *quantize
-  edits: {">> 23) - 2, 1)": ">> 23) - 2, 100)"}
+  file: *formats
+  edits: {"+ 127, 1)": "+ 127, 100)"}
 - name: rope-not-rounded-to-bf16
   file: *quantize
-  edits: {"return _to_bf16(even * cos - odd * sin),": "return even * cos - odd * sin,"}
+  edits: {"return _to_bf16(tl.interleave(": "return (tl.interleave("}
 - name: compressed-key-turned-at-its-last-token
   file: *quantize
   edits: {"(position + 1 - RATIO) * table_row": "position * table_row"}
@@ -80,7 +82,7 @@ faults:
   edits: {"table + position * table_row": "table + (position & 0xFFFF) * table_row"}
 - name: slot-through-fp32
   file: *quantize
-  edits: {"other=-1)": "other=-1).to(tl.float32).to(tl.int64)"}
+  edits: {"tl.load(slots)": "tl.load(slots).to(tl.float32).to(tl.int64)"}
 - name: products-rounded-to-bf16
   file: *logits
   edits: {"tl.maximum(products, 0) *": "tl.maximum(products, 0).to(tl.bfloat16).to(tl.float32) *"}
@@ -138,7 +140,7 @@ faults:
 
 - name: fp8-scale-not-a-power-of-two
   file: *quantize
-  edits: {"scale = (exponent << 23).to(tl.float32, bitcast=True)": "scale = amax / 448\n    inverse = 1 / scale[:, None]"}
+  edits: {"scale = (exponent << 23).to(tl.float32, bitcast=True)": "scale = amax / 448\n    inverse = 1 / scale"}
   only: &fp8 [indexer/test_fp8.py]
 - name: fp8-scale-rounds-up-at-exactly-448
   file: *quantize
@@ -146,7 +148,7 @@ faults:
   only: *fp8
 - name: fp8-scale-has-no-floor
   file: *quantize
-  edits: {", 1), 1e-4)": ", 1), 1e-10)"}
+  edits: {"SIZE), 1e-4)": "SIZE), 1e-10)"}
   only: *fp8
 - name: query-scale-not-folded-into-the-weight
   file: *quantize
@@ -154,11 +156,11 @@ faults:
   only: *fp8
 - name: layer-norm-keeps-its-mean
   file: *quantize
-  edits: {"even, odd = even - mean, odd - mean": "pass"}
+  edits: {"x -= total(x, SIZE) / SIZE": "pass"}
   only: *fp8
 - name: layer-norm-bias-before-its-weight
   file: *quantize
-  edits: {"even + even_bias, odd + odd_bias": "even + even_bias * even_gain, odd + odd_bias * odd_gain"}
+  edits: {"x += load_piece(bias,": "x += gain * load_piece(bias,"}
   only: *fp8
 - name: halves-turned-as-neighbours
   file: kernels/indexer/quantize.py
@@ -188,10 +190,10 @@ faults:
 - name: first-weight-cleared-by-the-last-program
   file: kernels/indexer/quantize_kernel.py
   edits:
-    "    row = tl.program_id(0) * ROWS + tl.arange(0, ROWS)\n": |2
+    "    position = tl.load(positions + token * positions_token)\n": |2
           if (tl.program_id(0) > 0) & (tl.program_id(0) == tl.num_programs(0) - 1):
               tl.store(scaled_weights, 0.0)
-          row = tl.program_id(0) * ROWS + tl.arange(0, ROWS)
+          position = tl.load(positions + token * positions_token)
   on_gpu: busy-card and q_quantize
 - name: top-k-on-the-default-stream
   file: &launch-topk kernels/indexer/topk.py

@@ -34,7 +34,7 @@ QUANTIZE = Operation(
     ragged=axes.QUANTIZE["width"]["96"],
     draw=draw_quantize_case,
     compile_shapes={"quantisation": QuantizeCase(shape=(64, 128)).under()},
-    workloads={"quantize-16K": perf.quantize(16 * K)},
+    workloads={"quantize-16K": perf.quantize(16 * K, sm90=0.6)},
     of_model=models.quantize,
     unit_tests=[QuantizeCase(shape=(64, 128))],
 )
@@ -79,8 +79,12 @@ K_STORE = Operation(
         "K store, over 2 GiB": StoreCase(requests=((5, 70),), ratio=2).under(*LARGE_POOL),
         "K store, fp8": StoreCase(requests=((5, 70),), turns="first-halves").under(*LARGE_POOL),
     },
-    workloads={f"k-store-{tokens}": perf.k_store(tokens, sm90=0.2) for tokens in (64, 256, 8192)}
-    | {"k-store-fp8-8192": perf.k_store(8192, "fp8", sm90=0.2)},
+    workloads={
+        "k-store-64": perf.k_store(64, sm90=0.2),
+        "k-store-256": perf.k_store(256, sm90=0.2),
+        "k-store-8192": perf.k_store(8192, sm90=0.6),
+        "k-store-fp8-8192": perf.k_store(8192, "fp8", sm90=0.6),
+    },
     of_model=models.keys,
     unit_tests=[
         StoreCase(requests=((70, 70), (9, 130)), sizes=(0, 0), layout=layout, ratio=ratio)
@@ -103,8 +107,8 @@ Q_QUANTIZE = Operation(
     },
     workloads={
         "q-quantize-64": perf.q_quantize(64, sm90=0.2),
-        "q-quantize-8192": perf.q_quantize(8192, sm90=0.5),
-        "q-quantize-fp8-8192": perf.q_quantize(8192, "fp8", sm90=0.5),
+        "q-quantize-8192": perf.q_quantize(8192, sm90=0.68),
+        "q-quantize-fp8-8192": perf.q_quantize(8192, "fp8", sm90=0.78),
     },
     of_model=models.queries,
     unit_tests=[

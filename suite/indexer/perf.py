@@ -188,6 +188,6 @@ def q_quantize(tokens, cache="mxfp4", turns="last-pairs", **must_reach):
     return Workload(case, work, TimedQueries, must_reach, _group("indexer_q_quantize", cache))
 
 
-def quantize(rows):
+def quantize(rows, **must_reach):
     work = Work(rows * (_ROW_BYTES + _entry_bytes("mxfp4")))
-    return Workload(QuantizeCase(shape=(rows, 128)), work)
+    return Workload(QuantizeCase(shape=(rows, 128)), work, must_reach=must_reach)

@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 
 from infercts.kernels.barrier import memory_barrier
-from infercts.kernels.indexer.quantize_kernel import nearest_code
+from infercts.kernels.matmul.formats_kernel import encode
 
 BLOCK, STREAMED = 1024, 4096
 
@@ -35,7 +35,7 @@ def convert_to_fp4(source, out, ARCH: tl.constexpr, BLOCK: tl.constexpr):
         gcn: tl.constexpr = "v_cvt_scalef32_pk_fp4_f32 $0, $1, $1, 1.0\ns_nop 1"
         code = tl.inline_asm_elementwise(gcn, "=&v,v", [x], tl.int32, True, 1)
     else:
-        code = nearest_code(x, 1.0)
+        code = encode(tl.interleave(x, x), 1.0, tl.uint8)
     tl.store(out + offs, (code & 15).to(tl.uint8))
 
 

@@ -15,6 +15,7 @@ from infercts.kernels.arguments import (
     require_count,
     require_runnable,
 )
+from infercts.kernels.device import warp_size
 from infercts.kernels.indexer.quantize_kernel import quantize, quantize_queries, store_keys
 from infercts.kernels.indexer.validate import (
     BYTES,
@@ -26,7 +27,20 @@ from infercts.kernels.indexer.validate import (
 from infercts.protocol import IndexerQueries, PageLayout
 from infercts.protocol.indexer import Rotary
 
-_GROUPS, _QUERY_ROWS, _FP8_QUERY_ROWS, _KEY_TOKENS = 128, 16, 8, 8  # of one program
+_WARPS = 4
+# The elements of one thread. A piece that fills a store of 16 bytes takes the fewest
+# instructions. Keys are few, so they are done sooner by more threads.
+_MXFP4_PIECE, _FP8_PIECE, _KEY_PIECE = 32, 16, 16
+_KEY_REGISTERS = 64  # with fewer, ptxas puts some loads off until others have arrived
+
+
+def _cut_into_pieces(
+    elements: int, piece: int, registers: int | None = None
+) -> tuple[tuple[int], dict[str, int]]:
+    """The grid, and the launch's options."""
+    threads = warp_size() * _WARPS
+    options = {"THREADS": threads, "PIECE": piece, "num_warps": _WARPS}
+    return (ceil_div(elements, threads * piece),), options | hopper.launch_options(registers)
 
 
 def mxfp4_quantize(x: Tensor, values: Tensor, scales: Tensor) -> None:
@@ -45,9 +59,10 @@ def mxfp4_quantize(x: Tensor, values: Tensor, scales: Tensor) -> None:
     require_runnable(x)
     if not x.numel():
         return
-    quantize[(ceil_div(scales.numel(), _GROUPS),)](
+    grid, options = _cut_into_pieces(x.numel(), _MXFP4_PIECE)
+    quantize[grid](
         x, _by_group(x, 32), x.stride(-1), values, _by_group(values, 16), values.stride(-1),
-        scales, scales.stride(), tuple(scales.shape), scales.numel(), GROUPS=_GROUPS,
+        scales, scales.stride(), tuple(scales.shape), scales.numel(), **options,
     )  # fmt: skip
 
 
@@ -102,13 +117,12 @@ def indexer_q_quantize(
     require_runnable(q)
     if not tokens:
         return
-    rows = _FP8_QUERY_ROWS if out.scales is None else _QUERY_ROWS
-    quantize_queries[(ceil_div(tokens * heads, rows),)](
+    grid, options = _cut_into_pieces(q.numel(), _FP8_PIECE if out.scales is None else _MXFP4_PIECE)
+    quantize_queries[grid](
         q, *q.stride(), positions, *positions.stride(), cos_sin, *cos_sin.stride(),
         weights, *weights.stride(), float(weight_scale), out.values, *out.values.stride(),
-        out.scales, *strides_of(out.scales), out.weights, *out.weights.stride(), tokens,
-        HEADS=heads, SIZE=size, **rope, ROWS=rows,
-        num_warps=2, **hopper.launch_options(),
+        out.scales, *strides_of(out.scales), out.weights, *out.weights.stride(), tokens * heads,
+        HEADS=heads, SIZE=size, **rope, **options,
     )  # fmt: skip
 
 
@@ -142,10 +156,10 @@ def indexer_k_store(
     if not tokens:
         return
     bias = norm_bias, 0 if norm_bias is None else norm_bias.stride(0)
-    store_keys[(ceil_div(tokens, _KEY_TOKENS),)](
-        k, *k.stride(), positions, *positions.stride(), cos_sin, *cos_sin.stride(),
+    grid, options = _cut_into_pieces(k.numel(), _KEY_PIECE, _KEY_REGISTERS)
+    store_keys[grid](
+        k, *k.stride(), positions, *positions.stride(), cos_sin, *cos_sin.stride(), len(cos_sin),
         norm_weight, *norm_weight.stride(), *bias, float(eps),
         cache.view(pages.dtype), cache.stride(0), slot_mapping, *slot_mapping.stride(), tokens,
-        RATIO=int(ratio), ENTRIES=pages.entries, SIZE=size, TILE=pages.tile,
-        **rope, TOKENS=_KEY_TOKENS, **hopper.launch_options(),
+        RATIO=int(ratio), ENTRIES=pages.entries, SIZE=size, TILE=pages.tile, **rope, **options,
     )  # fmt: skip

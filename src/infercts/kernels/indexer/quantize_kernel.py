@@ -1,86 +1,43 @@
 # mypy: disable-error-code="no-untyped-def, untyped-decorator"
 """Quantisation: to MXFP4 on its own, and to MXFP4 or fp8 behind RoPE for queries and keys.
 
-A head is held as `even` and `odd`, the two members of each pair that RoPE turns. They are
-neighbours if APART is 1, and otherwise lie that many columns apart.
+Each thread takes a PIECE of one vector. Spare threads load the last vector, and store nothing.
 """
 
 import triton
 import triton.language as tl
 
-from infercts.kernels.hopper import follow_previous_kernel
+from infercts.kernels.hopper import fetch_into_cache, follow_previous_kernel
 from infercts.kernels.indexer.page_kernel import scale_offset, value_offset
+from infercts.kernels.indexer.pieces_kernel import (
+    load_piece,
+    load_run,
+    locate_threads,
+    maximum,
+    split_pairs,
+    store_piece,
+    total,
+)
+from infercts.kernels.matmul.formats_kernel import choose_scales, encode
 
 
 @triton.jit
-def nearest_code(x, inverse_scale):
-    """The nearest e2m1 code, ties to even."""
-    magnitude = tl.abs(x) * inverse_scale
-    binade = tl.maximum((magnitude.to(tl.int32, bitcast=True) >> 23) - 127, 0)
-    # In a sum with 2^(binade + 22), the last bit is worth one e2m1 step, so the adder rounds.
-    rounder = ((binade + 149) << 23).to(tl.float32, bitcast=True)
-    steps = (magnitude + rounder).to(tl.int32, bitcast=True) & 7
-    return (steps + 2 * binade) | (x.to(tl.int32, bitcast=True) >> 28 & 8)
+def _to_mxfp4(x):
+    """Value bytes, and the scale byte of the group that a piece lies in."""
+    scale, inverse = choose_scales(maximum(tl.abs(x), 32), None, tl.uint8, tl.uint8, True)
+    return encode(x, inverse, tl.uint8), scale
 
 
 @triton.jit
-def _quantize_pairs(even, odd):
-    """fp32 [rows, D/2] twice, to value bytes [rows, D/2] and scale bytes [rows, D/32]."""
-    ROWS: tl.constexpr = even.shape[0]
-    GROUPS: tl.constexpr = even.shape[1] // 16
-    even, odd = even.reshape(ROWS, GROUPS, 16), odd.reshape(ROWS, GROUPS, 16)
-    largest = tl.max(tl.maximum(tl.abs(even), tl.abs(odd)), 2).to(tl.int32, bitcast=True)
-    # A significand above 1.5 carries into the exponent: the scale rounds up.
-    scale = tl.maximum(((largest + 0x3FFFFF) >> 23) - 2, 1)
-    inverse = ((254 - scale) << 23).to(tl.float32, bitcast=True)[:, :, None]
-    values = nearest_code(even, inverse) | nearest_code(odd, inverse) << 4
-    return values.to(tl.uint8).reshape(ROWS, GROUPS * 16), scale.to(tl.uint8)
-
-
-@triton.jit
-def _to_fp8(even, odd, TYPE: tl.constexpr):
-    """Both under one scale for each row, and that scale."""
-    amax = tl.maximum(tl.max(tl.maximum(tl.abs(even), tl.abs(odd)), 1), 1e-4)
+def _to_fp8(x, SIZE: tl.constexpr, TYPE: tl.constexpr):
+    """Values under one scale for each vector, and that scale."""
+    amax = tl.maximum(maximum(tl.abs(x), SIZE), 1e-4)
     # The limit is 1.75 times a power of two, so a larger significand carries into the exponent.
     LIMIT_EXPONENT: tl.constexpr = 8 if TYPE.is_fp8e4nv() else 7
     exponent = ((amax.to(tl.int32, bitcast=True) + 0x1FFFFF) >> 23) - LIMIT_EXPONENT
-    inverse = ((254 - exponent) << 23).to(tl.float32, bitcast=True)[:, None]
+    inverse = ((254 - exponent) << 23).to(tl.float32, bitcast=True)
     scale = (exponent << 23).to(tl.float32, bitcast=True)
-    return (even * inverse).to(TYPE), (odd * inverse).to(TYPE), scale
-
-
-@triton.jit
-def _even_columns(SIZE: tl.constexpr, APART: tl.constexpr):
-    pair = tl.arange(0, SIZE // 2)[None, :]
-    return pair // APART * (2 * APART) + pair % APART
-
-
-@triton.jit
-def _load_pairs(rows, stride, mask, SIZE: tl.constexpr, APART: tl.constexpr = 1):
-    """The even and the odd elements behind each of the pointers `rows`, as fp32."""
-    if APART == 1:
-        column = tl.arange(0, SIZE).to(tl.int64)
-        x = tl.load(rows[:, None] + column[None, :] * stride, mask[:, None], other=0)
-        even, odd = x.to(tl.float32).reshape(rows.shape[0], SIZE // 2, 2).split()
-    else:
-        column = _even_columns(SIZE, APART).to(tl.int64)
-        even = tl.load(rows[:, None] + column * stride, mask[:, None], other=0)
-        odd = tl.load(rows[:, None] + (column + APART) * stride, mask[:, None], other=0)
-    return even.to(tl.float32), odd.to(tl.float32)
-
-
-@triton.jit
-def _store_pairs(rows, stride, entry, even, odd, mask, APART: tl.constexpr, TILE: tl.constexpr):
-    """fp8, into that entry behind each of the pointers `rows`."""
-    SIZE: tl.constexpr = 2 * even.shape[1]
-    stride = tl.cast(stride, tl.int64)
-    if APART == 1:
-        places = value_offset(entry, tl.arange(0, SIZE)[None, :], 2 * SIZE, TILE)
-        tl.store(rows + places * stride, tl.interleave(even, odd), mask)
-    else:
-        column = _even_columns(SIZE, APART)
-        tl.store(rows + value_offset(entry, column, 2 * SIZE, TILE) * stride, even, mask)
-        tl.store(rows + value_offset(entry, column + APART, 2 * SIZE, TILE) * stride, odd, mask)
+    return encode(x, inverse, TYPE), scale
 
 
 @triton.jit
@@ -89,36 +46,38 @@ def _to_bf16(x):
 
 
 @triton.jit
-def _rotate(even, odd, table_rows, stride, mask, ROTARY: tl.constexpr, FIRST: tl.constexpr):
-    """Turns ROTARY dimensions from FIRST on. A table row holds the cosines, then the sines."""
-    pair = tl.arange(0, even.shape[1])[None, :] - FIRST // 2
-    turns = mask[:, None] & (pair >= 0 if FIRST else pair < ROTARY // 2)
-    stride = tl.cast(stride, tl.int64)
-    cosines = table_rows[:, None] + pair * stride
-    cos = tl.load(cosines, turns, other=1)
-    sin = tl.load(cosines + ROTARY // 2 * stride, turns, other=0)
-    return _to_bf16(even * cos - odd * sin), _to_bf16(odd * cos + even * sin)
+def _load_angles(row, stride, first, mask, PIECE: tl.constexpr, ROTARY: tl.constexpr):
+    """From a row of cosines and then sines. `first` counts from the first dimension that turns."""
+    end, sines = tl.where(mask, ROTARY // 2, 0), row + ROTARY // 2 * tl.cast(stride, tl.int64)
+    cos = load_run(row, stride, first // 2, PIECE // 2, end, 1)
+    return cos, load_run(sines, stride, first // 2, PIECE // 2, end, 0)
+
+
+@triton.jit
+def _rotate(x, cos, sin):
+    even, odd = split_pairs(x)
+    return _to_bf16(tl.interleave(even * cos - odd * sin, odd * cos + even * sin))
 
 
 @triton.jit
 def quantize(
     x, x_strides, x_stride, values, values_strides, values_stride, scales, scales_strides,
-    sizes, groups, GROUPS: tl.constexpr,
+    sizes, groups, THREADS: tl.constexpr, PIECE: tl.constexpr, HOPPER: tl.constexpr,
 ):  # fmt: skip
     """`sizes` is the shape of `scales`. The strides in tuples step through that shape."""
-    group = tl.program_id(0).to(tl.int64) * GROUPS + tl.arange(0, GROUPS)
-    mask, rest = group < groups, group
+    group, first = locate_threads(THREADS, 32, PIECE)
+    mask, rest = group < groups, tl.minimum(group, groups - 1)
     for dim in tl.static_range(len(sizes) - 1, -1, -1):
         index = rest % sizes[dim] if dim else rest
         x += index * x_strides[dim]
         values += index * values_strides[dim]
         scales += index * scales_strides[dim]
         rest //= sizes[dim]
-    even, odd = _load_pairs(x, x_stride, mask, 32)
-    packed, scale = _quantize_pairs(even, odd)
-    byte = tl.arange(0, 16).to(tl.int64)
-    tl.store(values[:, None] + byte[None, :] * values_stride, packed, mask[:, None])
-    tl.store(scales[:, None], scale, mask[:, None])
+    fetch_into_cache(x, HOPPER)
+    follow_previous_kernel(HOPPER)
+    codes, scale = _to_mxfp4(load_run(x, x_stride, first, PIECE))
+    store_piece(values, values_stride, first // 2, codes, mask, 1, None)
+    tl.store(scales, scale, mask & (first == 0))
 
 
 @triton.jit(do_not_specialize=["scales_token"])
@@ -127,74 +86,86 @@ def quantize_queries(
     weights, weights_token, weights_head, weight_scale,
     values, values_token, values_head, values_column,
     scales, scales_token, scales_head, scales_column,
-    scaled_weights, scaled_token, scaled_head, tokens,
+    scaled_weights, scaled_token, scaled_head, rows,
     HEADS: tl.constexpr, SIZE: tl.constexpr, ROTARY: tl.constexpr, FIRST: tl.constexpr,
-    APART: tl.constexpr, ROWS: tl.constexpr, HOPPER: tl.constexpr,
+    APART: tl.constexpr, THREADS: tl.constexpr, PIECE: tl.constexpr, HOPPER: tl.constexpr,
 ):  # fmt: skip
-    """With fp8 `values`, `scales` is None."""
-    follow_previous_kernel(HOPPER)
-    row = tl.program_id(0) * ROWS + tl.arange(0, ROWS)
+    """`rows` counts the heads of all tokens. With fp8 `values`, `scales` is None."""
+    row, first = locate_threads(THREADS, SIZE, PIECE)
+    mask, row = row < rows, tl.minimum(row.to(tl.int32), rows - 1)
     token, head = (row // HEADS).to(tl.int64), (row % HEADS).to(tl.int64)
-    mask = token < tokens
-    position = tl.load(positions + token * positions_token, mask, other=0)
-    even, odd = _load_pairs(q + token * q_token + head * q_head, q_column, mask, SIZE, APART)
-    even, odd = _rotate(even, odd, table + position * table_row, table_column, mask, ROTARY, FIRST)
+    follow_previous_kernel(HOPPER)
+    position = tl.load(positions + token * positions_token)
+    weight = tl.load(weights + token * weights_token + head * weights_head)
+    x = load_piece(q + token * q_token + head * q_head, q_column, first, PIECE, APART)
+    angles = table + position * table_row
+    cos, sin = _load_angles(angles, table_column, first - FIRST, mask, PIECE, ROTARY)
+    x = _rotate(x, cos, sin)
 
     values += token * values_token + head * values_head
     if scales is None:
-        even, odd, scale = _to_fp8(even, odd, values.dtype.element_ty)
-        _store_pairs(values[:, None], values_column, 0, even, odd, mask[:, None], APART, None)
+        codes, scale = _to_fp8(x, SIZE, values.dtype.element_ty)
+        store_piece(values, values_column, first, codes, mask, APART, None)
         weight_scale *= scale
     else:
-        packed, scale = _quantize_pairs(even, odd)
-        byte, group = tl.arange(0, SIZE // 2)[None, :], tl.arange(0, SIZE // 32)[None, :]
+        codes, scale = _to_mxfp4(x)
+        store_piece(values, values_column, first // 2, codes, mask, APART, None)
         scales += token * scales_token + head * scales_head
-        tl.store(values[:, None] + byte.to(tl.int64) * values_column, packed, mask[:, None])
-        tl.store(scales[:, None] + group.to(tl.int64) * scales_column, scale, mask[:, None])
-    weight = tl.load(weights + token * weights_token + head * weights_head, mask, other=0)
+        tl.store(scales + first.to(tl.int64) // 32 * scales_column, scale, mask & (first % 32 == 0))
     scaled_weights += token * scaled_token + head * scaled_head
-    tl.store(scaled_weights, weight.to(tl.float32) * weight_scale, mask)
+    tl.store(scaled_weights, weight.to(tl.float32) * weight_scale, mask & (first == 0))
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["table_rows", "tokens"])
 def store_keys(
-    k, k_token, k_column, positions, positions_token, table, table_row, table_column,
+    k, k_token, k_column, positions, positions_token, table, table_row, table_column, table_rows,
     norm, norm_column, bias, bias_column, eps, cache, cache_page, slots, slots_token, tokens,
     RATIO: tl.constexpr, ENTRIES: tl.constexpr, SIZE: tl.constexpr, TILE: tl.constexpr,
-    ROTARY: tl.constexpr, FIRST: tl.constexpr, APART: tl.constexpr, TOKENS: tl.constexpr,
-    HOPPER: tl.constexpr,
+    ROTARY: tl.constexpr, FIRST: tl.constexpr, APART: tl.constexpr, THREADS: tl.constexpr,
+    PIECE: tl.constexpr, HOPPER: tl.constexpr,
 ):  # fmt: skip
     """With a bias the norm is LayerNorm. `cache` is uint8 for MXFP4, and else of the keys' type."""
+    token, first = locate_threads(THREADS, SIZE, PIECE)
+    is_real, token = token < tokens, tl.minimum(token, tokens - 1)
+    k += token * k_token
+    positions += token * positions_token
+    slots += token * slots_token
+    if HOPPER:  # what the kernel before did not write is unlikely to be in the cache
+        column = first.to(tl.int64)
+        fetch_into_cache(slots, HOPPER)
+        if tl.program_id(0) == 0:  # requests for one line would wait for each other
+            fetch_into_cache(norm + column * norm_column, HOPPER)
+            if bias is not None:
+                fetch_into_cache(bias + column * bias_column, HOPPER)
+        # That kernel may yet write the positions, so these serve only as a hint.
+        likely = tl.minimum(tl.load(positions, volatile=True) + 1 - RATIO, table_rows - 1)
+        likely_row = table + tl.maximum(likely, 0) * table_row
+        fetch_into_cache(likely_row + column * ROTARY // SIZE * table_column, HOPPER)
     follow_previous_kernel(HOPPER)
-    token = tl.program_id(0).to(tl.int64) * TOKENS + tl.arange(0, TOKENS)
-    slot = tl.load(slots + token * slots_token, token < tokens, other=-1)
-    position = tl.load(positions + token * positions_token, token < tokens, other=0)
-    stored = (slot >= 0) & ((position + 1) % RATIO == 0)
+    slot, position = tl.load(slots), tl.load(positions)
+    stored = is_real & (slot >= 0) & ((position + 1) % RATIO == 0)
 
-    even, odd = _load_pairs(k + token * k_token, k_column, token < tokens, SIZE, APART)
-    one_row = tl.arange(0, 1)
-    even_gain, odd_gain = _load_pairs(norm + one_row, norm_column, one_row == 0, SIZE, APART)
-    if bias is not None:
-        even_bias, odd_bias = _load_pairs(bias + one_row, bias_column, one_row == 0, SIZE, APART)
-        mean = tl.sum(even + odd, 1)[:, None] / SIZE
-        even, odd = even - mean, odd - mean
-    inverse_rms = tl.rsqrt(tl.sum(even * even + odd * odd, 1) / SIZE + eps)[:, None]
-    even, odd = even * inverse_rms * even_gain, odd * inverse_rms * odd_gain
-    if bias is not None:
-        even, odd = even + even_bias, odd + odd_bias
-    even, odd = _to_bf16(even), _to_bf16(odd)
+    x = load_piece(k, k_column, first, PIECE, APART)
+    gain = load_piece(norm, norm_column, first, PIECE, APART)
     first_of_group = table + (position + 1 - RATIO) * table_row
-    even, odd = _rotate(even, odd, first_of_group, table_column, stored, ROTARY, FIRST)
+    cos, sin = _load_angles(first_of_group, table_column, first - FIRST, stored, PIECE, ROTARY)
+    if bias is not None:
+        x -= total(x, SIZE) / SIZE
+    x = x * tl.rsqrt(total(x * x, SIZE) / SIZE + eps) * gain
+    if bias is not None:
+        x += load_piece(bias, bias_column, first, PIECE, APART)
+    x = _rotate(_to_bf16(x), cos, sin)
 
-    page = (cache + slot // ENTRIES * cache_page)[:, None]
-    entry = (slot % ENTRIES).to(tl.int32)[:, None]
+    page, entry = cache + slot // ENTRIES * cache_page, (slot % ENTRIES).to(tl.int32)
     if cache.dtype.element_ty == tl.uint8:
-        packed, scale = _quantize_pairs(even, odd)
-        byte, group = tl.arange(0, SIZE // 2)[None, :], tl.arange(0, SIZE // 32)[None, :]
-        tl.store(page + value_offset(entry, byte, SIZE, TILE), packed, stored[:, None])
-        tl.store(page + scale_offset(entry, group, ENTRIES, SIZE, TILE), scale, stored[:, None])
+        codes, scale = _to_mxfp4(x)
+        values = page + value_offset(entry, 0, SIZE, TILE)
+        store_piece(values, 1, first // 2, codes, stored, APART, TILE)
+        scales = page + scale_offset(entry, first // 32, ENTRIES, SIZE, TILE)
+        tl.store(scales, scale, stored & (first % 32 == 0))
     else:
-        even, odd, scale = _to_fp8(even, odd, cache.dtype.element_ty)
-        _store_pairs(page, 1, entry, even, odd, stored[:, None], APART, TILE)
+        codes, scale = _to_fp8(x, SIZE, cache.dtype.element_ty)
+        values = page + value_offset(entry, 0, 2 * SIZE, TILE)
+        store_piece(values, 1, first, codes, stored, APART, TILE)
         scales = (page + ENTRIES * SIZE).to(tl.pointer_type(tl.float32))
-        tl.store(scales + entry, scale[:, None], stored[:, None])
+        tl.store(scales + entry, scale, stored & (first == 0))
