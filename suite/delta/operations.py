@@ -80,7 +80,11 @@ DELTA_RULE = Operation(
     workloads={
         "delta-1x1": rule_workload("decode", 1, 1),
         "delta-64x1": rule_workload("decode", 64, 1, must_reach={"sm90": 0.6}),
-        "delta-64x1-bf16": rule_workload("decode", 64, 1, half_state=True),
+        "delta-64x1-bf16": rule_workload(
+            "decode", 64, 1, half_state=True, must_reach={"sm90": 0.6}
+        ),
+        "delta-32x1-16-heads": rule_workload("decode", 32, 1, (4, 16)),
+        "delta-verify-1x4": rule_workload("verify", 1, 4),
         "delta-verify-16x4": rule_workload("verify", 16, 4, must_reach={"sm90": 0.5}),
         "delta-prefill-1x512": rule_workload("prefill", 1, 512),
         "delta-prefill-1x8192": rule_workload("prefill", 1, 8192, must_reach={"sm90": 0.1}),

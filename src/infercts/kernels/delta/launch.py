@@ -19,7 +19,8 @@ from infercts.protocol import Allocator, Gates, Planning, SlotBatch
 CHUNK = 64
 _LEAST_DOT = _ALIGNMENT = 16
 _LARGEST_CHUNKED_KEY = 128
-_RESIDENT_WARPS = 4096  # roughly, on a whole card
+_RESIDENT_WARPS = 2048  # roughly, on a whole card
+_WARP_LOAD = 512  # bytes
 _CONV_TOKENS, _CONV_CHANNELS = 16, 256
 
 
@@ -69,16 +70,17 @@ def _suits_chunks(keys: int, *tensors: Tensor) -> bool:
 
 
 def _recurrent_tiles(keys: int, v: Tensor, state: Tensor, batch: SlotBatch) -> dict[str, int]:
-    """One warp, since more would sum through shared memory; and 64 bytes of state a thread."""
+    """Each warp has rows of its own, so that no sum goes through shared memory."""
     if active_target() is None:  # the interpreter pays by the program
-        return {"ROWS": min(128, power_of_two_above(v.shape[2])), "TOKENS": 2}
-    rows = 2048 // state.element_size() // keys
-    # Fewer tokens at a time take fewer registers, which pays once the programs fill the card.
-    # That has been measured only for the usual layer.
-    is_usual = (v.dtype, state.dtype, *state.shape[2:]) == (torch.bfloat16, torch.float32, 128, 128)
-    is_full = len(batch.slots) * v.shape[1] * v.shape[2] > rows * _RESIDENT_WARPS
-    tokens = 2 if batch.accepted is not None and is_usual and is_full else 4
-    return {"ROWS": rows, "TOKENS": tokens, "num_warps": 1}
+        rows = min(128, power_of_two_above(v.shape[2]))
+        return {"ROWS": rows, "LANES": 1, "TOKENS": 2, "first_wave": 0}
+    # A verify step is bound by instructions, and more rows share a token's norms and gates.
+    is_verify, size = batch.accepted is not None, state.element_size()
+    warps, elements, tokens = (2, 1024, 2) if is_verify else (1, 2048 // size, 4)
+    return {
+        "ROWS": warps * elements // keys, "LANES": warps * max(1, _WARP_LOAD // (keys * size)),
+        "TOKENS": tokens, "num_warps": warps, "first_wave": _RESIDENT_WARPS // warps,
+    }  # fmt: skip
 
 
 def _scan_tiles(value_dim: int) -> dict[str, int]:
@@ -105,6 +107,7 @@ def delta_rule(
         recur[(requests * heads * ceil_div(value_dim, tiles["ROWS"]),)](
             *_strided(q, k, v, a, b, state, out, *per_head, starts, batch.slots),
             *_strided(batch.has_state, batch.accepted), scale,
+            tokens=tokens, states=len(state), columns=batch.slots.shape[1],
             **sizes, VALUE_DIM=value_dim, **tiles, **hopper.launch_options(),
         )  # fmt: skip
         return
