@@ -132,7 +132,7 @@
 - name: "extreme in plan_latent: min(max(shares, splits), requests * splits) -> max(max(shares, splits), requests * splits)"
   why: The step gets more shares and scratch for all of them, and any number of shares is right.
   equivalent: true
-- name: "mask in attend_dense: mask_key -> no mask"
+- name: "mask in _locate: exists -> no mask"
   why: Page numbers are read for a tile's hidden keys too. A table covers whole tiles, and those keys are still not loaded.
   equivalent: true
 - name: "sign in _load_step: rows - 1 -> rows + 1 (2)"

@@ -12,7 +12,8 @@ faults:
   source: https://github.com/ROCm/aiter/pull/4245
   file: &dense kernels/latent/dense_kernel.py
   edits:
-    "keys = load_pieces(rows, mask_key,": "keys = load_pieces(tl.where(mask_key, rows, cache), key >= 0,"
+    "start, entry = cache + page.to(tl.int64) * strides[0], key - column * page_size": "start, entry = cache + page.to(tl.int64) * strides[0], (key - column * page_size) * exists"
+    "FORMAT), exists": "FORMAT), key >= 0"
 - name: latent-page-list-assumes-pages-of-64
   source: https://github.com/sgl-project/sglang/pull/11985
   file: &plain backends/plain/latent.py
@@ -40,18 +41,18 @@ faults:
   marker: sm120 and latent
 - name: latent-page-offset-in-32-bits
   file: *dense
-  edits: {"page.to(tl.int64) * cache_strides[0]": "page * cache_strides[0]"}
+  edits: {"page.to(tl.int64) * strides[0]": "page * strides[0]"}
 - name: latent-verify-sees-the-next-token
   file: *dense
   edits: {"key[None, :] <= position[:, None]": "key[None, :] <= position[:, None] + 1"}
 - name: latent-descale-leaves-out-the-values
   file: &softmax kernels/latent/softmax_kernel.py
-  edits: {"factor = tl.full(maximum.shape, 1, tl.float32) * descale": "factor = tl.full(maximum.shape, 1, tl.float32)"}
+  edits: {"tl.where(mask, descale, 0.0)": "tl.where(mask, 1.0, 0.0)"}
 - name: latent-lse-in-base-2
   file: *softmax
   edits: {" * (1 / LOG2_E)": ""}
 - name: latent-partials-in-bf16
-  file: *softmax
+  file: kernels/latent/sweep_kernel.py
   edits: {"total.to(rows.dtype.element_ty)": "total.to(tl.bfloat16).to(rows.dtype.element_ty)"}
 - name: latent-masks-with-a-finite-score
   file: *sparse
@@ -61,7 +62,7 @@ faults:
   edits: {"(slot >= 0)": "(slot > 0)"}
 - name: sparse-second-source-has-the-first-ones-pages
   file: *sparse
-  edits: {"tl.where(in_a, a_entries, b_entries)": a_entries}
+  edits: {"(b_cache, b_entries,": "(b_cache, a_entries,"}
 - name: sparse-sink-is-scaled-like-a-score
   file: *softmax
   edits: {"sink * LOG2_E - maximum": "sink - maximum"}

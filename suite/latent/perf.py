@@ -166,16 +166,16 @@ DENSE = {
     "latent-1x32K-16": _dense((1, 32 * K), sm90=0.25),
     "latent-32x8K-16": _dense(*[(1, 8 * K)] * 32, sm90=0.6),
     "latent-64K-and-31x1K-16": _dense((1, 64 * K), *[(1, K)] * 31, sm90=0.35),
-    "latent-verify-16x8K-16": _dense(*[(4, 8 * K)] * 16, sm90=0.3),
+    "latent-verify-16x8K-16": _dense(*[(4, 8 * K)] * 16, sm90=0.4),
     "latent-1x32K-128": _dense((1, 32 * K), heads=128),
-    "latent-32x8K-128": _dense(*[(1, 8 * K)] * 32, heads=128, sm90=0.25),
+    "latent-32x8K-128": _dense(*[(1, 8 * K)] * 32, heads=128, sm90=0.45),
 }
 SPARSE = {
     "sparse-1-64": sparse_workload(_V4.but(tokens=1)),
     "sparse-32-16": sparse_workload(_V4.but(tokens=32, heads=16)),
     "sparse-32-64": sparse_workload(_V4.but(tokens=32)),
-    "sparse-128-64": sparse_workload(_V4.but(tokens=128), sm90=0.2),
-    "sparse-prefill-2048-64": sparse_workload(_V4.but(tokens=2048, order="window"), sm90=0.2),
+    "sparse-128-64": sparse_workload(_V4.but(tokens=128), sm90=0.3),
+    "sparse-prefill-2048-64": sparse_workload(_V4.but(tokens=2048, order="window"), sm90=0.3),
 }
 _CHUNK = MergeCase(tokens=8 * K, heads=16, head_size=128, dtype="bfloat16")
 MERGE = {"merge-8192-16": Workload(_CHUNK, Work(8 * K * 16 * (3 * 256 + 8)), timed_merge)}

@@ -14,6 +14,8 @@ from suite.attention.operations import ATTENTION
 from suite.common.case import Context
 from suite.indexer.case import IndexerCase
 from suite.indexer.operations import LOGITS
+from suite.latent.case import DenseCase, SparseCase
+from suite.latent.operations import DENSE, SPARSE
 from suite.matmul.case import MatmulCase
 from suite.matmul.operations import MATMUL
 from suite.moe.case import ExpertsCase
@@ -118,3 +120,15 @@ def test_widened_fp8_keeps_nan(rig, builtin, cache, new_tokens):
     is_nan = stage.read("out").isnan()
     reached = torch.arange(is_nan.shape[2]) == 3 if cache == "v_cache" else torch.tensor(True)
     assert torch.equal(is_nan.cpu(), reached.expand_as(is_nan))
+
+
+@named(
+    "row",
+    {
+        "dense": (DENSE, DenseCase(requests=((3, 3000), (1, 70)), heads=40, units=7)),
+        "v4": (SPARSE, SparseCase(lengths=(128, 9), second=(500, 70), heads=64, units=4)),
+    },
+)
+def test_latent_loops(rig, builtin, row):
+    operation, case = row
+    assert_twins_agree(rig, builtin, operation, case.but(pattern="noise"), "out")

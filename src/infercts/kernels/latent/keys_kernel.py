@@ -55,22 +55,31 @@ def _as(pointers, dtype: tl.constexpr):
 
 
 @triton.jit
-def load_v32(page, entry, mask, EDGES: tl.constexpr):
+def place_keys(page, entry, entries, stride_entry, stride_column, FORMAT: tl.constexpr):
+    """Where each key begins; and where its scales do, or a plain key's stride."""
+    if FORMAT == "v4":
+        places = page + entry * 576, _as(page + entries * 576 + entry * 8, tl.uint32)
+    elif FORMAT == "v32":
+        places = page + entry * 656, _as(page + entry * 656 + 512, tl.float32)
+    else:
+        places = page + entry.to(tl.int64) * stride_entry, stride_column
+    return places
+
+
+@triton.jit
+def _load_v32(rows, scales, mask, EDGES: tl.constexpr):
     """A piece is one group, or the rotary columns."""
-    rows = page + entry * 656
     pieces = ()
     for i in tl.static_range(4):
         codes = _columns(_as(rows, tl.float8e4nv), mask, EDGES[i], EDGES[i + 1])
-        scale = tl.load(_as(rows + 512, tl.float32) + i, mask=mask, other=0.0)
+        scale = tl.load(scales + i, mask=mask, other=0.0)
         pieces += (opaque((codes.to(tl.float32) * scale[:, None]).to(tl.bfloat16)),)
     return pieces + (_columns(_as(rows + 528, tl.bfloat16), mask, 0, 64),)
 
 
 @triton.jit
-def load_v4(page, entry, entries, mask, EDGES: tl.constexpr):
+def _load_v4(rows, words, mask, EDGES: tl.constexpr):
     """A piece's scales lie in one 32-bit word."""
-    rows = page + entry * 576
-    words = _as(page + entries * 576 + entry * 8, tl.uint32)
     pieces = ()
     for i in tl.static_range(len(EDGES) - 2):
         codes = _columns(_as(rows, tl.float8e4nv), mask, EDGES[i], EDGES[i + 1])
@@ -80,3 +89,14 @@ def load_v4(page, entry, entries, mask, EDGES: tl.constexpr):
         scale = (exponent << 23).to(tl.float32, bitcast=True)  # 2^-127 becomes 0
         pieces += (opaque((codes.to(tl.float32) * scale).to(tl.bfloat16)),)
     return pieces + (_columns(_as(rows + 448, tl.bfloat16), mask, 0, 64),)
+
+
+@triton.jit
+def load_keys(places, mask, dtype: tl.constexpr, FORMAT: tl.constexpr, EDGES: tl.constexpr):
+    if FORMAT == "v4":
+        keys = _load_v4(places[0], places[1], mask, EDGES)
+    elif FORMAT == "v32":
+        keys = _load_v32(places[0], places[1], mask, EDGES)
+    else:
+        keys = load_pieces(places[0], mask, places[1], dtype, EDGES)
+    return keys

@@ -1,6 +1,8 @@
 """Launches the latent family. Nothing is allocated, and the host never waits."""
 
 from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
 
 import torch
 import triton
@@ -8,11 +10,10 @@ from torch import Tensor
 
 from infercts.kernels import hopper
 from infercts.kernels.arguments import ceil_div, power_of_two_above, require, require_runnable
-from infercts.kernels.latent.dense_kernel import attend_dense
+from infercts.kernels.latent import dense_kernel, sparse_kernel, sweep_kernel
 from infercts.kernels.latent.merge_kernel import merge_pair, merge_parts
 from infercts.kernels.latent.plan import Plan, plan_latent, plan_sparse, signature
-from infercts.kernels.latent.sparse_kernel import attend_sparse
-from infercts.kernels.latent.tiles import FEWEST_ROWS, divisor, merge_tile
+from infercts.kernels.latent.tiles import FEWEST_ROWS, divisor, is_aligned, merge_tile
 from infercts.kernels.latent.validate import check_dense, check_merge, check_results, check_sparse
 from infercts.protocol import AttentionBatch, Keys, Scoring
 from infercts.protocol.latent import VALUE_SIZE
@@ -46,18 +47,14 @@ def latent_attention(
     block_heads, window = min(heads, tiles.rows), None
     if scoring.window or scoring.softcap:
         window = int(min(scoring.window or _NO_WINDOW, _NO_WINDOW))
-    # One page number for a whole tile. Only wide blocks of 16-bit keys are faster for it.
-    is_aligned = cache.shape[1] % tiles.keys == 0 and tiles.rows > FEWEST_ROWS
-    is_aligned = is_aligned and cache.dtype == q.dtype
-    attend_dense[ceil_div(heads, block_heads), plan.parts](
+    kernels, options = _kernels(dense_kernel, plan, q, out, cache)
+    kernels.attend_dense[ceil_div(heads, block_heads), plan.parts](
         q, q.stride(), cache, cache.stride(), *results,
         *((starts, 0) if plan.cuts is None else (plan.cuts, 1)),
         starts, starts.stride(0), lengths, lengths.stride(0), len(lengths),
         table, *table.stride(), *divisor(cache.shape[1]),
         float(scoring.scale), scoring.k_descale, window,
-        float(scoring.softcap or 0), heads, block_heads,
-        ALIGNED=is_aligned,
-        **tiles.arguments(), **hopper.launch_options(),
+        float(scoring.softcap or 0), heads, block_heads, **options,
     )  # fmt: skip
     if plan.cuts is not None:
         _merge(results, out, plan, starts[-1:], tiles.rows // block_heads)
@@ -79,11 +76,12 @@ def sparse_attention(
     (tokens, heads, _), results = q.shape, _results(out, lse, scoring, plan)
     if not tokens:
         return
-    attend_sparse[tokens * ceil_div(heads, plan.tiles.rows), plan.parts](
+    kernels, options = _kernels(sparse_kernel, plan, q, out, *(s.cache for s in sources))
+    kernels.attend_sparse[tokens * ceil_div(heads, plan.tiles.rows), plan.parts](
         q, q.stride(), *results,
         *_source(sources[0], True), *_source(sources[-1], len(sources) > 1),
         float(scoring.scale), scoring.k_descale, heads, plan.parts,
-        FORMAT=sources[0].format, **plan.tiles.arguments(), **hopper.launch_options(),
+        FORMAT=sources[0].format, **options,
     )  # fmt: skip
     if plan.parts > 1:
         _merge(results, out, plan, None, 1)
@@ -104,6 +102,20 @@ def merge_attention(
             out, out.stride(), lse, *((0, 0) if lse is None else lse.stride()),
             tokens * heads, heads, size, ROWS=rows, COLUMNS=columns, **hopper.launch_options(),
         )  # fmt: skip
+
+
+def _kernels(portable: Any, plan: Plan, *tensors: Tensor) -> tuple[Any, dict[str, object]]:
+    """The module that has the step's kernel, and that kernel's options."""
+    loop: Any = sweep_kernel
+    kernels, tiles = portable, plan.tiles
+    tensors += () if plan.partial is None else (plan.partial,)
+    if tiles.rows > FEWEST_ROWS and hopper.is_active() and all(map(is_aligned, tensors)):
+        from infercts.kernels.latent import hopper_sweep_kernel  # the interpreter has no Gluon
+
+        kernels = loop = hopper_sweep_kernel
+        tiles = replace(tiles, warps=8)  # it starts 8 more itself
+    functions = {"INDICES": loop.indices, "SWEEP": loop.sweep, "STORE": loop.store}
+    return kernels, functions | tiles.arguments() | hopper.launch_options()
 
 
 def _check_plan(plan: Plan, planner: str, wanted: tuple[object, ...]) -> None:

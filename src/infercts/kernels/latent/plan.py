@@ -9,12 +9,14 @@ import torch
 from torch import Tensor
 
 from infercts.kernels.arguments import ceil_div, require_count
-from infercts.kernels.latent.tiles import FEWEST_ROWS, SET_UP_TILES, Tiles, tiles_for
+from infercts.kernels.latent.tiles import SET_UP_TILES, Tiles, is_aligned, tiles_for
 from infercts.kernels.latent.validate import check_dense, check_sparse
 from infercts.protocol import AttentionBatch, Keys, Planning, Scoring
 from infercts.protocol.latent import VALUE_SIZE
 
 _UNPLANNED_SHARES = 1024
+_FEW_TILES = 3  # for each compute unit. A sparse step with no more starts sooner in narrow blocks
+_LEAST_FILL = 0.9  # of the card
 
 
 @dataclass(frozen=True)
@@ -40,10 +42,7 @@ def plan_latent(
     check_dense(q, cache, batch, scoring)
     (tokens, heads, _), requests = q.shape, len(batch.seq_lens)
     target, splits = (planning.target, _splits(planning)) if planning else (None, 1)
-    rows = min(batch.max_query_len, tokens) * heads
-    if scoring.window or scoring.softcap:  # which are too rare for a second build
-        rows = FEWEST_ROWS
-    tiles = tiles_for(rows, "plain", q, cache, target)
+    tiles = tiles_for(True, "plain", q, cache, target)  # also faster where few rows are real
     block_tokens, made_for = max(1, tiles.rows // heads), signature("dense", q, cache)
     tasks = min(tokens, tokens // block_tokens + requests)
     programs = target.compute_units if target else _UNPLANNED_SHARES
@@ -52,7 +51,8 @@ def plan_latent(
     if planning is None or splits == 1 or (splits is None and key_tiles <= SET_UP_TILES):
         return Plan(made_for, tiles, min(shares, tasks))
     if splits is None:
-        shares = min(shares, tasks * ceil_div(key_tiles + SET_UP_TILES, 2 * SET_UP_TILES))
+        shares = min(shares, tasks * (key_tiles + SET_UP_TILES))
+        shares = _evened(shares, max(1, requests * ceil_div(batch.max_query_len, block_tokens)))
     else:
         shares = min(max(shares, splits), requests * splits)
     scratch = _scratch(planning, 2 * shares * block_tokens * heads)
@@ -67,18 +67,24 @@ def plan_sparse(
     (tokens, heads, _), format, cache = q.shape, sources[0].format, sources[0].cache
     made_for = signature(format, q, cache)
     if planning is None:
-        return Plan(made_for, tiles_for(heads, format, q, cache, None))
+        return Plan(made_for, tiles_for(False, format, q, cache, None))
     target = planning.target
-    for rows in FEWEST_ROWS, heads:  # the first, if every tile then has a compute unit to itself
-        tiles = tiles_for(rows, format, q, cache, target)
+    for is_wide in False, is_aligned(sources[-1].cache):
+        tiles = tiles_for(is_wide, format, q, cache, target)
         key_tiles = sum(ceil_div(source.slots.shape[1], tiles.keys) for source in sources)
-        if tokens * ceil_div(heads, tiles.rows) * key_tiles <= target.compute_units:
+        if tokens * ceil_div(heads, tiles.rows) * key_tiles <= _FEW_TILES * target.compute_units:
             break
     filling = target.compute_units // max(1, tokens * ceil_div(heads, tiles.rows))
     parts = min(_splits(planning) or filling, key_tiles)
     if parts <= 1:
         return Plan(made_for, tiles)
     return Plan(made_for, tiles, parts, *_scratch(planning, tokens * parts * heads))
+
+
+def _evened(shares: int, tasks: int) -> int:
+    """A few shares fewer, if each then has whole tasks of one length, or a part of only one."""
+    even = shares - shares % tasks if tasks <= shares else tasks / ceil_div(tasks, max(shares, 1))
+    return int(even) if even % 1 == 0 and even >= _LEAST_FILL * shares else shares
 
 
 def _splits(planning: Planning) -> int | None:

@@ -2,13 +2,14 @@
 
 from dataclasses import dataclass
 
+import torch
 from torch import Tensor
 
-from infercts.kernels.device import active_target, triton_before
+from infercts.kernels.device import active_target
 from infercts.targets import Target
 
 SET_UP_TILES = 2  # what a dense task costs besides its keys
-FEWEST_ROWS = 16
+FEWEST_ROWS, _MOST_ROWS = 16, 64
 _ROOMY_BYTES, _USUAL_BYTES = 226 * 1024, 96 * 1024  # of shared memory
 
 
@@ -25,8 +26,8 @@ class Tiles:
         return sizes | {"num_warps": self.warps, "num_stages": self.stages}
 
 
-def tiles_for(rows: int, format: str, q: Tensor, cache: Tensor, target: Target | None) -> Tiles:
-    """`rows` is the most (token, head) pairs that share their keys. With no target, they fit any.
+def tiles_for(is_wide: bool, format: str, q: Tensor, cache: Tensor, target: Target | None) -> Tiles:
+    """Only Hopper has wide blocks, for its own loop. With no target, the tiles fit any.
 
     Pieces of 128 columns spread a thread over few keys, so it needs few addresses. On NVIDIA cards
     Triton divides the stages between the slots and the keys: 3 load one tile ahead, and 5 two.
@@ -38,12 +39,16 @@ def tiles_for(rows: int, format: str, q: Tensor, cache: Tensor, target: Target |
         return Tiles(FEWEST_ROWS, 32, edges, 4, 2)
     if target.arch != "sm_90" or target.shared_memory_bytes < _ROOMY_BYTES:
         return Tiles(FEWEST_ROWS, 32, edges, 8, 5)
-    if rows <= FEWEST_ROWS:
+    if not (is_wide and is_aligned(q) and is_aligned(cache)):
         return Tiles(FEWEST_ROWS, 64, edges, 8, 5)
-    if not triton_before(3, 7):  # later releases spill with 64 keys
-        return Tiles(64, 32, edges, 8, 7 if cache.element_size() == 2 else 5)
-    fits_twice = cache.element_size() == 1 and format != "v32"  # beside its dequantised copy
-    return Tiles(64, 64, edges, 8, 5 if fits_twice else 3)
+    return Tiles(_MOST_ROWS, 64, edges, 4, 1)  # with 4 warps the twins add in the same order
+
+
+def is_aligned(tensor: Tensor) -> bool:
+    """Whether each row can be read 16 bytes at a time. A packed page has a layout of its own."""
+    strides = tensor.stride()[: 1 if tensor.dtype == torch.uint8 else -1]
+    offsets = tensor.data_ptr(), *(stride * tensor.element_size() for stride in strides)
+    return tensor.stride(-1) == 1 and all(offset % 16 == 0 for offset in offsets)
 
 
 def merge_tile(rows: int, most_parts: int) -> tuple[int, int, int]:
