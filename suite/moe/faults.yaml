@@ -7,7 +7,7 @@ faults:
 - name: routing-weights-keep-the-bias
   source: https://github.com/ROCm/aiter/pull/4247
   file: &route kernels/moe/route_kernel.py
-  edits: {"tl.where(is_best, s, 0)": "tl.where(is_best, s + offset, 0)"}
+  edits: {"tl.where(choice >= 0, s, 0)": "tl.where(choice >= 0, s + offset, 0)"}
 - name: bias-before-the-softmax-in-a-prefill
   source: https://github.com/ROCm/aiter/pull/4247
   file: &plain backends/plain/moe.py
@@ -109,7 +109,7 @@ faults:
   edits: {"        total[rows] += weights[rows, choice, None] * y\n": "        total[rows] += weights[rows, choice, None] * y\n        if layer.down_bias is not None:\n            total[rows] += (1 - weights[rows, choice, None]) * layer.down_bias[expert]\n"}
 - name: bias-under-the-global-scale
   file: *multiply
-  edits: {"    glu = alpha, beta, limit\n": "    glu, offset = (alpha, beta, limit), offset * factor\n"}
+  edits: {"    curve = alpha, beta, limit\n": "    curve, offset = (alpha, beta, limit), offset * factor\n"}
 - name: first-experts-global-scale-for-all
   file: *multiply
   edits: {"factors + expert * stride_factors": "factors"}
@@ -130,3 +130,9 @@ faults:
   file: *plain
   edits: {"(local == expert).nonzero().T": "(local == expert).nonzero()[:1024].T"}
   only: [moe/test_sizes.py]
+- name: few-tokens-share-the-first-ones-h
+  file: &vector kernels/moe/vector_kernel.py
+  edits: {"h = a + (token * chosen + choice) *": "h = a + choice *"}
+- name: few-tokens-add-the-second-bias-unweighed
+  file: *vector
+  edits: {"other=0.0).reshape(ROWS, THREADS) * weight": "other=0.0).reshape(ROWS, THREADS)"}

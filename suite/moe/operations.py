@@ -66,9 +66,10 @@ def _workloads_of(model):
 def _compile_shapes():
     """Tiles follow from the rows that an expert can expect, so the prefixes reach other ones."""
     case = ExpertsCase(tokens=640, experts=4, chosen=1, hidden=256, width=128)
-    steps = {"mxfp4": (1, 128), UNQUANTIZED: (1,), "fp8-block": (1,), "nvfp4": ()}
+    steps = {"mxfp4": (2, 128), UNQUANTIZED: (1, 2), "fp8-block": (1, 2), "nvfp4": (1,)}
     shapes = {"decode": case.but(tokens=1, format="mxfp4")}
     shapes |= {name: case.but(format=name, prefixes=tokens) for name, tokens in steps.items()}
+    shapes["fp8-block, wide"] = case.but(format="fp8-block", width=1280)
     shapes = {name: x.under(*SMALL_POOL) for name, x in shapes.items()}
     far = case.but(tokens=24, dtype="float16").under(Condition.STRIDED_IO, *LARGE_POOL)
     return shapes | {"fp16, over 2 GiB": far}
@@ -109,11 +110,15 @@ EXPERTS = Operation(
         "experts-bf16-qwen-1": experts_workload(1, 0.25, format=UNQUANTIZED, **_QWEN),
         "experts-bf16-qwen-2048": experts_workload(2048, 0.5, format=UNQUANTIZED, **_QWEN),
         "experts-bf16-gpt-oss-32": experts_workload(32, 0.65, format=UNQUANTIZED, **_GPT_OSS),
+        "experts-bf16-gpt-oss-2048": experts_workload(2048, format=UNQUANTIZED, **_GPT_OSS),
+        "experts-fp8-qwen-32": experts_workload(32, format="fp8-block", **_QWEN),
+        "experts-fp8-qwen-2048": experts_workload(2048, format="fp8-block", **_QWEN),
         "experts-fp8-v3.2-1": experts_workload(1, 0.18, format="fp8-block", **_V32_EIGHTH),
         "experts-fp8-v3.2-32": experts_workload(32, 0.55, format="fp8-block", **_V32_EIGHTH),
         "experts-fp8-v3.2-2048": experts_workload(2048, 0.28, format="fp8-block", **_V32_EIGHTH),
         "experts-mxfp4-gpt-oss-1": experts_workload(1, 0.15, format="mxfp4", **_GPT_OSS),
         "experts-mxfp4-gpt-oss-32": experts_workload(32, 0.35, format="mxfp4", **_GPT_OSS),
+        "experts-mxfp4-gpt-oss-256": experts_workload(256, format="mxfp4", **_GPT_OSS),
         "experts-mxfp4-gpt-oss-2048": experts_workload(2048, 0.3, format="mxfp4", **_GPT_OSS),
     },
     of_model=_experts_of,

@@ -17,6 +17,7 @@ NARROW = NEAR.but(hidden=32, width=32)
 NO_PADDING = (Condition.HUGE_OFFSETS, Condition.PADDING)
 # With one choice, an output is a single h, however small.
 SELECTOR = NEAR.but(pattern="selector", tokens=20, experts=2, chosen=1)
+FEW = NARROW.but(tokens=2, experts=48, live=4, chosen=3, cards=2, off=NO_PADDING, unpacked=True)
 MAIN_FORMATS = ("16-bit", "fp8-block", "mxfp4", "nvfp4")
 
 each_format = pytest.mark.parametrize("format", FORMATS)
@@ -109,6 +110,23 @@ def test_sums_are_kept_in_fp32(rig, sizes, format):
 )
 def test_choices(rig, case):
     check(rig, EXPERTS, case)
+
+
+@each_format
+@named(
+    "case",
+    {
+        "lattice": FEW.but(hidden=160, width=96),
+        "every-operand": FEW.but(pattern="selector", expert_map="range", dropped=True),
+    },
+)
+def test_few_tokens_among_many_experts(rig, case, format):
+    """Decode steps often have kernels of their own, which do not sort the tokens."""
+    without = set(rig.scope("experts").without)
+    if case.expert_map:
+        has_bias = not {"bias", f"bias+{format}"} & without
+        case = case.but(bias=has_bias, dropped="dropped-choices" not in without)
+    check(rig, EXPERTS, case.but(format=format))
 
 
 @each_main_format

@@ -25,6 +25,15 @@ def around(*counts):
     return tuple(count + offset for count in counts for offset in (-1, 0, 1))
 
 
+FILLING = {
+    name: EXACT.but(hidden=160, width=416, counts=counts)
+    for name, counts in {
+        "short": (0, 1, *around(16, 32, 48, 64, 96), 200, *[3] * 22),
+        "long": (0, 1, *around(64, 128, 144, 160, 256, 288), 600),
+    }.items()
+}
+
+
 def check_those_in_scope(rig, cases):
     context = context_of(rig, EXPERTS.name)
     for case in [case for case in cases if EXPERTS.fits(case, context)] or cases[:1]:
@@ -58,6 +67,22 @@ def test_tokens(rig, counts, format):
 )
 def test_rows_of_each_expert(rig, counts, format):
     check(rig, EXPERTS, SMALL.but(format=format, counts=counts))
+
+
+@each_main_format
+@named("case", FILLING)
+def test_more_tiles_than_compute_units(rig, case, format):
+    """A program that takes several tiles in turn must leave nothing of one in the next."""
+    has_bias = not {"bias", f"bias+{format}"} & set(rig.scope("experts").without)
+    check(rig, EXPERTS, case.but(format=format, bias=has_bias))
+
+
+@pytest.mark.parametrize("format", ["16-bit", "fp8-row", "mxfp4"])
+@pytest.mark.parametrize("load", ["skewed", "elsewhere"])
+def test_large_layer_as_an_engine_hands_it_over(rig, load, format):
+    """With strides, padding rows and a graph. One card's share may also be nothing."""
+    case = Case(tokens=300, experts=24, chosen=4, hidden=160, width=416, expert_map="range")
+    check(rig, EXPERTS, case.but(format=format, load=load, dtype="float16"))
 
 
 @each_main_format

@@ -20,6 +20,7 @@ from suite.matmul.case import MatmulCase
 from suite.matmul.operations import MATMUL
 from suite.moe.case import ExpertsCase
 from suite.moe.operations import EXPERTS
+from suite.moe.test_sizes import FILLING
 from suite.naming import named
 
 pytestmark = [pytest.mark.platform, pytest.mark.silicon, pytest.mark.sm90]
@@ -60,7 +61,15 @@ def test_fp4_unpacking(rig, builtin, pattern):
 
 @pytest.mark.parametrize("format", ["mxfp4", "nvfp4"])
 def test_fp4_unpacking_of_experts(rig, builtin, format):
-    case = ExpertsCase(tokens=20, format=format, pattern="selector")
+    for tokens in 1, 20:  # few tokens have kernels of their own
+        case = ExpertsCase(tokens=tokens, format=format, pattern="selector")
+        assert_twins_agree(rig, builtin, EXPERTS, case, "out")
+
+
+@pytest.mark.parametrize("format", ["16-bit", "fp8-block", "mxfp4", "nvfp4"])
+@named("case", FILLING)
+def test_tiles_of_experts_in_turn(rig, builtin, case, format):
+    case = case.but(format=format, pattern="normal", bias=True)
     assert_twins_agree(rig, builtin, EXPERTS, case, "out")
 
 

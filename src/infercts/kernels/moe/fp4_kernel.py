@@ -41,25 +41,33 @@ def _tiny(words, NIBBLE: tl.constexpr):
 
 
 @triton.jit
-def unpacked(
-    words, scale_words, stride, BLOCK: tl.constexpr, WARPS: tl.constexpr, HOPPER: tl.constexpr
-):
-    """[rows, 128] in bf16, from 32 words of 16 bits a row. Exact.
-
-    No e8m0 scale may be above 1, since each is made 2^126 times as large.
-    """
-    bits = scale_bytes(scale_words, stride, tl.arange(0, 32) // (BLOCK // 4), BLOCK).to(tl.uint16)
+def raised_scales(codes, BLOCK: tl.constexpr):
+    """As bf16 and 2^126 times as large, less E4M3_HEADROOM. No e8m0 scale may be above 1."""
+    bits = codes.to(tl.uint16)
     if BLOCK == 16:  # in the low end of a bf16, e4m3 means its value times 2^-120
         scales = (bits << 4).to(tl.bfloat16, bitcast=True) * _power_of_two(120)
-        scales *= _power_of_two(126 - E4M3_HEADROOM)
-    else:
-        scales = (bits + 126 << 7).to(tl.bfloat16, bitcast=True)
+        return scales * _power_of_two(126 - E4M3_HEADROOM)
+    return (bits + 126 << 7).to(tl.bfloat16, bitcast=True)
+
+
+@triton.jit
+def nibbles_of(words, scales, HOPPER: tl.constexpr):
+    """The four values of each 16-bit word times its `raised_scales`, as [..., 2, 2]. Exact."""
     if HOPPER:
         first, second, third, fourth = unpack_pairs(words, scales, True)
     else:
         first, second = _tiny(words, 0) * scales, _tiny(words, 1) * scales
         third, fourth = _tiny(words, 2) * scales, _tiny(words, 3) * scales
-    nibbles = tl.join(tl.join(first, third), tl.join(second, fourth)).to(tl.uint16, bitcast=True)
+    return tl.join(tl.join(first, third), tl.join(second, fourth))
+
+
+@triton.jit
+def unpacked(
+    words, scale_words, stride, BLOCK: tl.constexpr, WARPS: tl.constexpr, HOPPER: tl.constexpr
+):
+    """[rows, 128] in bf16, from 32 words of 16 bits a row."""
+    codes = scale_bytes(scale_words, stride, tl.arange(0, 32) // (BLOCK // 4), BLOCK)
+    nibbles = nibbles_of(words, raised_scales(codes, BLOCK), HOPPER).to(tl.uint16, bitcast=True)
     ROWS: tl.constexpr = words.shape[0]
     by_lane = nibbles.reshape(ROWS // (16 * WARPS), 2, WARPS, 8, 4, 4, 2, 4)
     tile = by_lane.permute(0, 2, 1, 3, 5, 7, 4, 6).reshape(ROWS, 128)

@@ -8,7 +8,7 @@ unpacked weights reach it from registers.
 import triton
 import triton.language as tl
 
-from infercts.kernels.hopper import fetch_into_cache, follow_previous_kernel
+from infercts.kernels.hopper import follow_previous_kernel
 from infercts.kernels.moe.fp4_kernel import (
     E4M3_HEADROOM,
     loaded_rows,
@@ -18,6 +18,13 @@ from infercts.kernels.moe.fp4_kernel import (
 )
 
 _BAND = tl.constexpr(8)  # slots whose programs run together, and share weights in the cache
+# The activations' stride and what describes a matrix. No build is specialised on them.
+MATRIX_ARGUMENTS = (
+    *("stride_a", "stride_w_expert", "stride_w_row", "stride_w_column", "size", "depth"),
+    *("scales", "stride_scales_expert", "stride_scales_row", "stride_scales_step", "row_shift"),
+    *("factors", "stride_factors", "has_factors"),
+    *("bias", "stride_bias_expert", "stride_bias_row", "has_bias"),
+)
 
 
 @triton.jit
@@ -73,15 +80,19 @@ def _add_product(
 
 
 @triton.jit
-def _store(total, out, is_real, block, size, stride_out, gated, glu, KIND: tl.constexpr):
+def glu(gate, up, alpha, beta, limit):
+    gate, up = tl.minimum(gate, limit), tl.minimum(tl.maximum(up, -limit), limit)
+    return gate / (1 + tl.exp(-alpha * gate)) * (up + beta)
+
+
+@triton.jit
+def _store(total, out, is_real, block, size, gated, curve, KIND: tl.constexpr):
     """Rows of `out` are padded to whole tiles."""
     UNITS: tl.constexpr = total.shape[0]
-    alpha, beta, limit = glu
     if gated:
         by_half = total.reshape(UNITS // 16, 2, 8, total.shape[1]).permute(0, 2, 3, 1)
         gate, up = by_half.reshape(UNITS // 2, total.shape[1], 2).split()
-        gate, up = tl.minimum(gate, limit), tl.minimum(tl.maximum(up, -limit), limit)
-        h = gate / (1 + tl.exp(-alpha * gate)) * (up + beta)
+        h = glu(gate, up, *curve)
         unit = block * (UNITS // 2) + tl.arange(0, UNITS // 2)[:, None]
         if KIND == "unpacked":
             h = tl.where(source_column(unit) < size, h, 0.0)
@@ -93,22 +104,19 @@ def _store(total, out, is_real, block, size, stride_out, gated, glu, KIND: tl.co
 
 @triton.jit(
     do_not_specialize=[
-        *("stride_a", "stride_a_column", "stride_a_scales", "pairs_per_row"),
-        *("stride_w_expert", "stride_w_row", "stride_w_column", "size", "depth"),
-        *("scales", "stride_scales_expert", "stride_scales_row", "stride_scales_step", "row_shift"),
-        *("factors", "stride_factors", "input_scale", "has_factors", "has_input_scale"),
-        *("bias", "stride_bias_expert", "stride_bias_row", "has_bias"),
-        *("slots", "is_ahead", "gated"),
+        *MATRIX_ARGUMENTS,
+        *("stride_a_column", "stride_a_scales", "pairs_per_row"),
+        *("input_scale", "has_input_scale", "slots", "gated"),
     ]
 )
 def multiply(
     a, stride_a: tl.int64, stride_a_column: tl.int64, a_scales, stride_a_scales, pairs_per_row,
     w, stride_w_expert: tl.int64, stride_w_row: tl.int64, stride_w_column: tl.int64, size, depth,
     scales, stride_scales_expert: tl.int64, stride_scales_row: tl.int64,
-    stride_scales_step: tl.int64, row_shift,
-    factors, stride_factors: tl.int64, has_factors, input_scale, has_input_scale,
+    stride_scales_step: tl.int64, row_shift, factors, stride_factors: tl.int64, has_factors,
     bias, stride_bias_expert: tl.int64, stride_bias_row: tl.int64, has_bias,
-    slot_experts, slot_pairs, slots, out, stride_out, is_ahead, gated, alpha, beta, limit,
+    input_scale, has_input_scale,
+    slot_experts, slot_pairs, slots, out, stride_out, gated, alpha, beta, limit,
     KIND: tl.constexpr, BLOCK: tl.constexpr, ALIGNED: tl.constexpr,
     UNITS: tl.constexpr, TOKENS: tl.constexpr, EXTRA: tl.constexpr, DEPTH: tl.constexpr,
     WARPS: tl.constexpr, STAGES: tl.constexpr, HOPPER: tl.constexpr,
@@ -132,15 +140,13 @@ def multiply(
     first_slot = tl.program_id(0) // (_BAND * blocks) * _BAND
     in_band, band = tl.program_id(0) % (_BAND * blocks), tl.minimum(_BAND, slots - first_slot)
     slot, block = first_slot + in_band % band, in_band // band
-    if is_ahead == 0:  # otherwise `group` had ended before this kernel could begin
-        follow_previous_kernel(HOPPER)
-    expert = tl.load(slot_experts + slot, cache_modifier=".cg")
+    follow_previous_kernel(HOPPER)
+    expert = tl.load(slot_experts + slot)
     slot_pairs += slot * (TOKENS + EXTRA)
-    pair = tl.load(slot_pairs + tl.arange(0, TOKENS), cache_modifier=".cg")
+    pair = tl.load(slot_pairs + tl.arange(0, TOKENS))
     if EXTRA:
-        more = tl.load(slot_pairs + TOKENS + tl.arange(0, EXTRA), cache_modifier=".cg")
+        more = tl.load(slot_pairs + TOKENS + tl.arange(0, EXTRA))
     if expert < 0:
-        follow_previous_kernel(HOPPER)
         return
 
     rows = _weight_rows(tl.arange(0, UNITS), block, size, gated, UNITS, KIND)
@@ -151,11 +157,6 @@ def multiply(
     column = tl.arange(0, STEP)[None, :]
     w += expert * stride_w_expert + loaded[:, None] * stride_w_row
     scales += expert * stride_scales_expert + (loaded >> row_shift) * stride_scales_row
-    if is_ahead:  # the first 16 runs of 64 bytes in each row
-        run = tl.arange(0, 16)[None, :] * (512 // w.dtype.element_ty.primitive_bitwidth)
-        run = tl.where(run < stored, run, 0)
-        fetch_into_cache(w + (run // 64 if IS_FP4 else run) * stride_w_column, HOPPER)
-        follow_previous_kernel(HOPPER)
     row = (pair // pairs_per_row).to(tl.int64)
     total = tl.zeros([UNITS, TOKENS], tl.float32)
     if EXTRA:
@@ -200,10 +201,10 @@ def multiply(
         factor *= 2**E4M3_HEADROOM
     bias += expert * stride_bias_expert + rows * stride_bias_row
     offset = tl.load(bias, has_bias != 0, other=0.0).to(tl.float32)[:, None]
-    glu = alpha, beta, limit
+    curve = alpha, beta, limit
     places = out + pair.to(tl.int64) * stride_out
-    _store(total * factor + offset, places, pair >= 0, block, size, stride_out, gated, glu, KIND)
+    _store(total * factor + offset, places, pair >= 0, block, size, gated, curve, KIND)
     if EXTRA:
         places = out + more.to(tl.int64) * stride_out
         more_total = more_total * factor + offset
-        _store(more_total, places, more >= 0, block, size, stride_out, gated, glu, KIND)
+        _store(more_total, places, more >= 0, block, size, gated, curve, KIND)

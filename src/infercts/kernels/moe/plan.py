@@ -8,7 +8,16 @@ from torch import Tensor
 from infercts.kernels.arguments import ceil_div
 from infercts.kernels.device import active_target
 from infercts.kernels.moe.packing import STEP, Packed, needs_packing
-from infercts.kernels.moe.tiles import MOST_UNITS, Kind, Tiles, tiles_for
+from infercts.kernels.moe.tiles import (
+    MOST_UNITS,
+    HopperTiles,
+    Kind,
+    Sizes,
+    Tiles,
+    VectorTiles,
+    tiles_for,
+    vector_tiles,
+)
 from infercts.kernels.moe.validate import check_step, storage_of
 from infercts.protocol import Allocator, Planning
 from infercts.protocol.matmul import FORMATS
@@ -31,13 +40,24 @@ class Plan:
     shapes: tuple[object, ...]  # of the step that it was made for
     kind: Kind
     block: int  # columns that share a scale
+    h: Tensor  # [pairs, width and padding]
+
+
+@dataclass(frozen=True)
+class VectorPlan(Plan):
+    up: VectorTiles
+    down: VectorTiles
+
+
+@dataclass(frozen=True)
+class GroupedPlan(Plan):
     is_aligned: bool
-    up: Tiles
-    down: Tiles
+    tiles: Tiles | HopperTiles
     is_sparse: bool  # whether each pair has a slot, and most experts have no pair
     slot_experts: Tensor  # int32 [slots]
+    slot_sizes: Tensor  # int32 [slots]
     slot_pairs: Tensor  # int32 [slots, rows of a tile]
-    h: Tensor  # [pairs, width and padding]
+    listed: Tensor  # int32, for `list_slots`
     results: Tensor  # [pairs, hidden and padding]
     prepared_x: Prepared | None
     prepared_h: Prepared | None
@@ -51,7 +71,7 @@ def plan_experts(x: Tensor, layer: Experts, ids: Tensor, planning: Planning) -> 
 
 def shapes_of(x: Tensor, layer: Experts, ids: Tensor) -> tuple[object, ...]:
     types = x.dtype, x.device, *storage_of(layer.down), layer.input_scales is None
-    return *ids.shape, *layer.down.shape, *types, _all_aligned(x, layer)
+    return *ids.shape, *layer.down.shape, *types, _all_aligned(x, layer), _is_aligned(x)
 
 
 def make_plan(
@@ -61,11 +81,10 @@ def make_plan(
     kind, block = _kind(layer, target)
     among = experts if layer.expert_map is None else max(len(layer.expert_map), 1)
     is_aligned = _all_aligned(x, layer)
-    up, down = (
-        tiles_for(kind, pairs / among, min(pairs, experts) * rows, depth, is_aligned, target)
-        for rows, depth in [(2 * width, hidden), (hidden, width)]
-    )
-    slots = min(pairs, pairs // up.rows + experts)
+    sizes = Sizes(kind, len(x), experts, hidden, width, pairs / among, is_aligned, _is_aligned(x))
+
+    def padded(size: int, multiple: int, dtype: torch.dtype) -> Tensor:
+        return allocate((pairs, ceil_div(size, multiple) * multiple), dtype)
 
     def prepared(rows: int, size: int) -> Prepared | None:
         if isinstance(layer.down, Tensor):
@@ -76,20 +95,21 @@ def make_plan(
         values = allocate((rows, size // (1 + (kind == "scaled"))), layer.down.values.dtype)
         return Prepared(values, allocate((rows, size // block), layer.down.scales.dtype))
 
-    def padded(size: int, multiple: int, dtype: torch.dtype) -> Tensor:
-        return allocate((pairs, ceil_div(size, multiple) * multiple), dtype)
-
-    return Plan(
-        shapes=shapes_of(x, layer, ids),
-        kind=kind,
-        block=block,
+    h = padded(width, STEP, torch.bfloat16 if kind == "unpacked" else x.dtype)
+    common = shapes_of(x, layer, ids), kind, block, h
+    if both := vector_tiles(sizes, target):
+        return VectorPlan(*common, *both)
+    tiles = tiles_for(sizes, target)
+    slots = min(pairs, pairs // tiles.rows + experts)
+    return GroupedPlan(
+        *common,
         is_aligned=is_aligned,
-        up=up,
-        down=down,
+        tiles=tiles,
         is_sparse=slots == pairs,
         slot_experts=allocate((slots,), torch.int32),
-        slot_pairs=allocate((slots, up.rows), torch.int32),
-        h=padded(width, STEP, torch.bfloat16 if kind == "unpacked" else x.dtype),
+        slot_sizes=allocate((slots,), torch.int32),
+        slot_pairs=allocate((slots, tiles.rows), torch.int32),
+        listed=allocate((1 + 3 * slots,), torch.int32),
         results=padded(hidden, MOST_UNITS, x.dtype),
         prepared_x=prepared(len(x), hidden),
         prepared_h=None if kind == "unpacked" else prepared(pairs, width),
@@ -114,7 +134,8 @@ def _is_aligned(tensor: Tensor) -> bool:
     """Whether its rows are whole vectors."""
     counts = *tensor.stride()[:-1], tensor.shape[-1]
     offsets = tensor.data_ptr(), *(count * tensor.element_size() for count in counts)
-    return tensor.stride(-1) == 1 and not any(offset % _VECTOR_BYTES for offset in offsets)
+    is_dense = tensor.stride(-1) == 1 and all(counts)
+    return is_dense and not any(offset % _VECTOR_BYTES for offset in offsets)
 
 
 def _all_aligned(x: Tensor, layer: Experts) -> bool:

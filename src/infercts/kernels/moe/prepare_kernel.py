@@ -9,13 +9,18 @@ from infercts.kernels.matmul.formats_kernel import quantize_tile
 from infercts.kernels.moe.fp4_kernel import source_column
 
 
-@triton.jit(do_not_specialize=["rows", "input_scale"])
+@triton.jit(do_not_specialize=["rows", "input_scale", "is_early"])
 def prepare(
-    x, stride_row, stride_column, rows, size, values, scales, input_scale,
+    x, stride_row, stride_column, rows, size, values, scales, input_scale, is_early,
     KIND: tl.constexpr, BLOCK: tl.constexpr, ROWS: tl.constexpr, HOPPER: tl.constexpr,
 ):  # fmt: skip
-    """Rows are padded with zeros to a multiple of 128 columns."""
-    follow_previous_kernel(HOPPER)
+    """Rows are padded with zeros to a multiple of 128 columns.
+
+    With `is_early` it runs beside the kernel before it, which has waited for x. Its last program
+    still waits for that kernel, so that the next one follows both.
+    """
+    if (is_early == 0) | (tl.program_id(0) == tl.num_programs(0) - 1):
+        follow_previous_kernel(HOPPER)
     steps = tl.cdiv(size, 128)
     row = (tl.program_id(0) // steps * ROWS + tl.arange(0, ROWS)).to(tl.int64)[:, None]
     step = tl.program_id(0) % steps

@@ -4,12 +4,14 @@ import torch
 from torch import Tensor
 
 from infercts.kernels.arguments import ceil_div, power_of_two_above, require_runnable
+from infercts.kernels.device import active_target
 from infercts.kernels.hopper import launch_options
 from infercts.kernels.moe.route_kernel import choose
 from infercts.kernels.moe.validate import check_routing
 from infercts.protocol.moe import SCORES, Routing
 
-_TOKENS, _LEAST_PLACES, _LEAST_CHOICES = 4, 128, 32  # small sizes share a build
+_LEAST_PLACES = 128  # small sizes share a build
+_PLACES_OF_A_WARP = 512
 
 
 def route(
@@ -34,12 +36,14 @@ def route(
         if padding is None
         else (padding, *padding.stride(), 1)
     )
-    choose[(ceil_div(tokens, _TOKENS),)](
+    # A token that has a warp to itself needs no barrier. The interpreter pays for each program.
+    together = 1 if active_target() else 4
+    choose[(ceil_div(tokens, together),)](
         logits, *logits.stride(), *bias_arguments, *bytes_of_padding,
         ids, *ids.stride(), weights, *weights.stride(),
         tokens, int(groups), int(experts // groups), int(routing.kept_groups), chosen,
         SCORES.index(routing.score), int(bool(routing.renormalize)), float(routing.scale),
-        TOKENS=_TOKENS, GROUPS=wide_groups, MEMBERS=wide_members,
-        CHOICES=max(_LEAST_CHOICES, power_of_two_above(chosen)), num_warps=_TOKENS,
+        TOKENS=together, GROUPS=wide_groups, MEMBERS=wide_members,
+        num_warps=min(ceil_div(wide_groups * wide_members, _PLACES_OF_A_WARP), 8),
         **launch_options(),
     )  # fmt: skip

@@ -75,8 +75,7 @@ def choose(
     ids, stride_ids_token: tl.int64, stride_ids_choice: tl.int64,
     weights, stride_weights_token: tl.int64, stride_weights_choice: tl.int64,
     tokens, groups, members, kept_groups, chosen, score, renormalize, scale,
-    TOKENS: tl.constexpr, GROUPS: tl.constexpr, MEMBERS: tl.constexpr, CHOICES: tl.constexpr,
-    HOPPER: tl.constexpr,
+    TOKENS: tl.constexpr, GROUPS: tl.constexpr, MEMBERS: tl.constexpr, HOPPER: tl.constexpr,
 ):  # fmt: skip
     follow_previous_kernel(HOPPER)
     token = (tl.program_id(0) * TOKENS + tl.arange(0, TOKENS))[:, None]
@@ -92,22 +91,16 @@ def choose(
     if GROUPS > 1:
         keys = _in_best_groups(keys, has_bias, groups, kept_groups, GROUPS)
 
-    choice = tl.arange(0, CHOICES)[None, :]
-    taken = tl.zeros([TOKENS, CHOICES], tl.int32)
-    weight = tl.zeros([TOKENS, CHOICES], tl.float32)
+    choice = tl.full(keys.shape, -1, tl.int32)
     for turn in range(chosen):
-        best = _best(keys, tl.where(exists, expert, 2**30), 1)[1]
-        is_best = exists & (expert == best)
-        keys = tl.where(is_best, _BARRED, keys)
-        taken = tl.where(choice == turn, best, taken)
-        weight = tl.where(
-            choice == turn, tl.sum(tl.where(is_best, s, 0), 1, keep_dims=True), weight
-        )
+        is_best = place == _best(keys, place, 1)[1]
+        keys, choice = tl.where(is_best, _BARRED, keys), tl.where(is_best, turn, choice)
+    weight = tl.where(choice >= 0, s, 0)
     if renormalize:
         total = tl.sum(weight, 1, keep_dims=True)
         weight /= tl.where(total == 0, 1, total)
-    mask = (token < tokens) & (choice < chosen)
+    mask = (token < tokens) & (choice >= 0)
     ids += token * stride_ids_token + choice * stride_ids_choice
     weights += token * stride_weights_token + choice * stride_weights_choice
-    tl.store(ids, tl.where(is_padding != 0, -1, taken), mask)
+    tl.store(ids, tl.where(is_padding != 0, -1, expert), mask)
     tl.store(weights, tl.where(is_padding != 0, 0, weight * scale), mask)
