@@ -14,6 +14,7 @@ from infercts.protocol.matmul import Quantized
 _STEP = 128
 _STEP_OVERHEAD = 16  # in the time that a row of a step takes to load
 _PREFETCHED_BYTES = 6 << 20  # of weights. More would hold up the loads of the kernel before.
+_STREAMED_BYTES = 32 << 20  # from here on, loads in flight matter more than an early start
 
 
 @dataclass(frozen=True)
@@ -77,7 +78,8 @@ def launch_blocks(a: Any, w: Any, bias: tuple[Any, ...], out: Tensor, units: int
     out_tiles = (
         TensorDescriptor.from_tensor(out, [64, tile.columns], layout) if tile.slices == 1 else None
     )
-    multiply_blocks[(min(tiles, units),)](
+    programs = units * (2 if tile.groups == 1 and n * k > _STREAMED_BYTES else 1)
+    multiply_blocks[(min(tiles, programs),)](
         *_operand(a, min(tile.rows, 64), steps), *_operand(w, tile.columns, steps),
         out_tiles, out, out.stride(0), *bias, m, n, k // _STEP, tiles,
         k * (n * k <= _PREFETCHED_BYTES), T=Tile(*map(gl.constexpr, astuple(tile))),
