@@ -156,7 +156,7 @@ def test_real_widths(rig, model):
 
 
 @pytest.mark.parametrize(
-    ("format", "first_expert"), zip(MAIN_FORMATS[:3], (255, 511, 511), strict=True)
+    ("format", "first_expert"), list(zip(MAIN_FORMATS[:3], (255, 511, 511), strict=True))
 )
 def test_contiguous_weights_past_4_gib(rig, format, first_expert):
     """The first expert ends at 4 GiB. FP4 is copied, so there it is 2^32 elements."""

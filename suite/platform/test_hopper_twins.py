@@ -12,8 +12,11 @@ from infercts.results.records import Outcome
 from suite.attention.case import AttentionCase
 from suite.attention.operations import ATTENTION
 from suite.common.case import Context
+from suite.delta.case import RuleCase
+from suite.delta.operations import DELTA_RULE
 from suite.indexer.case import IndexerCase
-from suite.indexer.operations import LOGITS
+from suite.indexer.operations import K_STORE, LOGITS
+from suite.indexer.vectors import StoreCase
 from suite.latent.case import DenseCase, SparseCase
 from suite.latent.operations import DENSE, SPARSE
 from suite.matmul.case import MatmulCase
@@ -95,6 +98,18 @@ def test_matmul_blocks(rig, builtin, rows):
     for tile in tiles:
         with patch.object(hopper_launch, "TILES", [tile]):
             assert_twins_agree(rig, builtin, MATMUL, case, "out")
+
+
+@pytest.mark.parametrize("turns", ["last-pairs", "first-halves"])
+def test_prefetches_of_the_k_store(rig, builtin, turns):
+    case = StoreCase(requests=((70, 70), (9, 130)), turns=turns)
+    assert_twins_agree(rig, builtin, K_STORE, case, "cache 0")
+
+
+@pytest.mark.parametrize(("step", "new_tokens"), [("decode", 1), ("verify", 4)])
+def test_prefetches_of_the_delta_rule(rig, builtin, step, new_tokens):
+    case = RuleCase(requests=((new_tokens, 7), (1, 3)), step=step)
+    assert_twins_agree(rig, builtin, DELTA_RULE, case, "state")
 
 
 def test_overlapped_launches(rig, builtin):
