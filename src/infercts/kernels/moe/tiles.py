@@ -111,14 +111,15 @@ def _hopper_tiles(sizes: Sizes, depth: int, programs: int) -> HopperTiles | None
     # Gluon's names change between releases. Untried ones get the portable kernel.
     if not (hopper.is_active() and triton_before(3, 10)) or sizes.kind not in _HOPPER_SLOTS:
         return None
-    (most, *slot), (_, *large) = _HOPPER_SLOTS[sizes.kind]
+    small, large = _HOPPER_SLOTS[sizes.kind]
+    is_small = sizes.expected <= small[0]
     would_spill = sizes.kind != "plain" and not triton_before(3, 7)
-    widths, stages, registers = slot if sizes.expected <= most or would_spill else large
+    _, widths, stages, registers = small if is_small or would_spill else large
     units = MOST_UNITS if sizes.kind == "unpacked" else 128
     slots = sizes.experts * max(min(sizes.expected, 1), sizes.expected / widths[-1])
     fills_card = slots * 2 * sizes.width / units >= programs / 2
     is_few = sizes.expected < _LEAST_EXPECTED[sizes.kind]
     if is_few or not fills_card or sizes.hidden % 16 or sizes.width % 16:
         return None
-    short_row = 1024 * (sizes.expected <= most)  # an expert's slots share weights only side by side
+    short_row = 1024 * is_small  # an expert's slots share weights only side by side
     return HopperTiles(units, widths, depth, stages, registers, programs, short_row)
