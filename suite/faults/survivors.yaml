@@ -26,7 +26,7 @@
 - name: "sign in score: tl.load(table + first_key // ENTRIES * table_column) + tl.zeros_like(key) -> tl.load(table + first_key // ENTRIES * table_column) - tl.zeros_like(key)"
   why: Zero is subtracted, and not added.
   equivalent: true
-- name: "constant in _search: , k, most, population), <0> -> 1"
+- name: "constant in _search:  most - 1, population), <0> -> 1"
   why: Bisection takes over one guess earlier.
   equivalent: true
 - name: "comparison in score: key < stop -> key <= stop (2)"
@@ -35,7 +35,7 @@
 - name: "constant in _find_block: middle = (low + high + <1>) // 2 -> 2"
   why: The middle is still above low and at most high, so the search ends in the same place.
   equivalent: true
-- name: "comparison in measure: blocks < 2 * shares -> blocks <= 2 * shares"
+- name: "comparison in measure: blocks < many_blocks -> blocks <= many_blocks"
   why: A request's blocks are right both in the line and off it.
   equivalent: true
 - name: "constant in quantize: _range(len(sizes) - 1, -<1>, -1): -> 2"
@@ -96,17 +96,11 @@
 - name: "constant in _load_once: IES: tl.constexpr = max(<32> * WARPS //  -> 33"
   why: With 4 or 8 warps and 32 or 64 tokens, the quotient is the same.
   equivalent: true
-- name: "stride in multiply: (run // 64 if IS_FP4 else run) * stride_w_column -> run // 64 if IS_FP4 else run"
-  why: The addresses are only a hint to the cache.
-  equivalent: true
 - name: "comparison in multiply: more >= 0 -> more > 0 (2)"
   why: A slot lists its pairs in rising order, so pair 0 is never among its extra rows.
   equivalent: true
 - name: "widening in multiply: tl.load(bias, has_bias != 0, other=0.0).to(tl.float32) -> tl.load(bias, has_bias != 0, other=0.0)"
   why: The sum with the fp32 total widens the bias anyway.
-  equivalent: true
-- name: "constant in multiply: ange(0, 16)[None, :] * (<512> // w.dtype. -> 513"
-  why: 513 and 512 have the same quotient by 8 and by 16.
   equivalent: true
 - name: "mask in recur: last_kept >= 0 -> no mask"
   why: The mask guards against an accepted count of 0, which the contract does not allow.
