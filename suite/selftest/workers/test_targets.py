@@ -79,7 +79,9 @@ def test_file_saved_on_windows(tmp_path, encoding):
         ("arch: sm_90", "arch: sm_90\narch: sm_80", "`arch` is given twice"),
         ("arch: sm_90", "arch: [", "line"),
         ("arch: sm_90", "arch: &a [x, x]\nb: &b [*a, *a]", "aliases"),
-        ("arch: sm_90", "arch: " + "[" * 5000 + "]" * 5000, "nested more than"),
+        ("arch: sm_90", "arch: " + "[" * 100 + "]" * 100, "nested more than"),
+        # Newer releases of libyaml refuse this themselves, in other words.
+        ("arch: sm_90", "arch: " + "[" * 5000 + "]" * 5000, "(nested more than|nesting depth)"),
         ("232448", "227 KiB", "shared_memory_bytes"),
     ],
     ids=lambda text: text[:20],
