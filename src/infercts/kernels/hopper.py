@@ -4,7 +4,10 @@
 import triton
 import triton.language as tl
 
-from infercts.kernels.device import active_target
+from infercts.kernels.device import active_target, triton_before
+
+# Gluon's names change between releases. Later ones get the portable kernels until they are tried.
+_KNOWS_GLUON = triton_before(3, 10)
 
 # Nibble n of both halves goes to bits 6 to 8 and, for its sign, bit 15: one product does both.
 _UNPACK = tl.constexpr(
@@ -22,6 +25,10 @@ _UNPACK_TINY = tl.constexpr(_UNPACK.value.replace("mul.bf16x2 t, t, undo;", ""))
 
 def is_active() -> bool:
     return getattr(active_target(), "arch", None) == 90
+
+
+def runs_gluon() -> bool:
+    return _KNOWS_GLUON and is_active()
 
 
 def launch_options(registers: int | None = None) -> dict[str, int]:

@@ -14,11 +14,9 @@ from triton.experimental.gluon.language.nvidia.ampere import async_copy
 from infercts.kernels.attention import block_kernel as blocks
 from infercts.kernels.attention import hopper_ring_kernel as rings
 from infercts.kernels.attention.attend_kernel import walk
-from infercts.kernels.attention.hopper_ring_kernel import BY_ROW, WARPGROUP_ROWS, barrier
+from infercts.kernels.attention.hopper_ring_kernel import BY_ROW, WARPGROUP_ROWS
 from infercts.kernels.attention.sweep_kernel import widen
-
-# The second name is Triton 3.6's.
-_copy = getattr(async_copy, "async_load", None) or async_copy.async_copy_global_to_shared
+from infercts.kernels.gluon_names import barrier, start_copy
 
 
 @gluon.jit
@@ -34,7 +32,7 @@ def _copy_tile(buffers, first, cache, part, page, offs_key, PAGE: gl.constexpr, 
     for piece in gl.static_range(PIECES):
         offs_dim = piece * WIDTH + gl.arange(0, WIDTH, by_column)
         places, mask = blocks.locate_keys(cache, part, page, offs_key, offs_dim, PAGE, SIZE)
-        _copy(buffers.index(first + piece), places, mask)
+        start_copy(buffers.index(first + piece), places, mask)
 
 
 @gluon.jit
@@ -90,7 +88,7 @@ def _fetch_queries(q_ring, posted, queries, block, ROWS: gl.constexpr, K_SIZE: g
             places, mask = blocks.locate_queries(queries, block, offs_row, offs_dim, K_SIZE)
             buffer = rings.piece_of(q_ring, posted, reader * PIECES + piece)
             if queries[0].dtype.element_ty == buffers.dtype:
-                _copy(buffer, places, mask)
+                start_copy(buffer, places, mask)
             else:
                 buffer.store(gl.load(places, mask, other=0.0).to(buffers.dtype))
                 hopper.fence_async_shared()

@@ -9,10 +9,11 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier
 
+from infercts.kernels.gluon_names import barrier
+
 WARPGROUP_ROWS = gl.constexpr(64)
 BY_ROW = gl.constexpr(gl.BlockedLayout([1, 8], [4, 8], [4, 1], [1, 0]))
 _SWIZZLED = gl.constexpr(gl.NVMMASharedLayout(swizzle_byte_width=128, element_bitwidth=16, rank=2))
-barrier = getattr(gl, "barrier", None) or gl.thread_barrier  # the second is Triton 3.6's name
 
 
 @gluon.jit

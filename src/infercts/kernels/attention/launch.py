@@ -73,7 +73,7 @@ def paged_attention(
         switches = [None if span == _LONGEST_SPAN else span, *map(tl.constexpr, switches[1:])]
     jobs, many_blocks = programs * kv_heads, 2 * (plan.shares or 0) // plan.rounds
     kernel, run, launched, warps = attend, sweep_kernel.run, jobs, tiles.warps
-    if plan.target and tiles.slots and hopper.is_active():
+    if plan.target and tiles.slots and hopper.runs_gluon():
         from infercts.kernels.attention import hopper_sweep_kernel  # the interpreter has no Gluon
 
         kernel, run, warps = hopper_sweep_kernel.attend, hopper_sweep_kernel.run, tiles.fetchers

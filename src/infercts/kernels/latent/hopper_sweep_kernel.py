@@ -11,6 +11,7 @@ from triton.experimental.gluon.language.nvidia import hopper
 from triton.experimental.gluon.language.nvidia.ampere import async_copy
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier
 
+from infercts.kernels.gluon_names import barrier, start_copy
 from infercts.kernels.latent import dense_kernel, sparse_kernel
 from infercts.kernels.latent.softmax_kernel import VALUE_SIZE, weigh
 
@@ -24,9 +25,6 @@ _TO_FP16 = gl.constexpr("cvt.rn.f16x2.e4m3x2 $0, $1;")  # a pair at a time
 _PREFETCH = gl.constexpr(
     "{ .reg .pred p; setp.ne.b32 p, $2, 0; @p prefetch.global.L2 [$1]; mov.b32 $0, 0; }"
 )
-# The second names are those of Triton 3.6.
-_barrier = getattr(gl, "barrier", None) or gl.thread_barrier
-_start_copy = getattr(async_copy, "async_load", None) or async_copy.async_copy_global_to_shared
 
 attend_dense = gluon.jit(dense_kernel.attend_dense.fn, do_not_specialize=dense_kernel.UNSPECIALISED)
 attend_sparse = gluon.jit(
@@ -53,9 +51,9 @@ def _copy_rows(ring, buffer, rows, mask, SLABS: gl.constexpr):
     lines: gl.constexpr = gl.BlockedLayout([1, 8], [4, 8], [gl.num_warps(), 1], [1, 0])
     rows = gl.convert_layout(rows, gl.SliceLayout(1, lines))
     mask = gl.convert_layout(mask, gl.SliceLayout(1, lines))[:, None]
-    _start_copy(main, _cells(rows, VALUE_SIZE), mask)
+    start_copy(main, _cells(rows, VALUE_SIZE), mask)
     if SLABS > 8:
-        _start_copy(tail, _cells(rows + VALUE_SIZE, _SIZE), mask)
+        start_copy(tail, _cells(rows + VALUE_SIZE, _SIZE), mask)
     async_copy.mbarrier_arrive(landed)
     _signal(landed)
 
@@ -67,10 +65,10 @@ def _opaque(number):
 
 
 @gluon.jit
-def _signal(barrier):
+def _signal(opened):
     """Once all the group's warps are here."""
-    _barrier()
-    mbarrier.arrive(barrier)
+    barrier()
+    mbarrier.arrive(opened)
 
 
 @gluon.jit
@@ -118,7 +116,7 @@ def _store_slabs(main, tail, slabs, FORMAT: gl.constexpr):
             main.slice(slab * _SIZE, _SIZE, 1).store(values.to(main.dtype))
         else:
             tail.store(values.to(main.dtype))
-        _barrier()  # or ptxas widens every slab at once, and spills
+        barrier()  # or ptxas widens every slab at once, and spills
 
 
 @gluon.jit

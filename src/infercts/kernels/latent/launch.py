@@ -109,7 +109,7 @@ def _kernels(portable: Any, plan: Plan, *tensors: Tensor) -> tuple[Any, dict[str
     loop: Any = sweep_kernel
     kernels, tiles = portable, plan.tiles
     tensors += () if plan.partial is None else (plan.partial,)
-    if tiles.rows > FEWEST_ROWS and hopper.is_active() and all(map(is_aligned, tensors)):
+    if tiles.rows > FEWEST_ROWS and hopper.runs_gluon() and all(map(is_aligned, tensors)):
         from infercts.kernels.latent import hopper_sweep_kernel  # the interpreter has no Gluon
 
         kernels = loop = hopper_sweep_kernel

@@ -8,14 +8,12 @@ A step is 128 columns of K, and a part is the 64 rows of one matrix instruction.
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.ampere import async_copy
-from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma
+from triton.experimental.gluon.language.nvidia.hopper import mbarrier
 
+from infercts.kernels.gluon_names import load_tile, start_copy
 from infercts.kernels.hopper import fetch_into_cache, prefetch_runs
 
 LINES = gl.constexpr(8)  # in a slot of scales. A line serves one instruction's rows.
-# The second names are Triton 3.6's.
-_load_tile = getattr(tma, "async_load", None) or tma.async_copy_global_to_shared
-_load_each = getattr(async_copy, "async_load", None) or async_copy.async_copy_global_to_shared
 
 
 @gluon.jit
@@ -65,10 +63,10 @@ def fetch_values(a_tiles, w_tiles, ring, sizes, T: gl.constexpr):
             mbarrier.wait(empty.index(slot), count // T.stages & 1 ^ 1)
             landed = full.index(slot)
             mbarrier.expect(landed, (T.rows + T.columns) * 128 * T.depth * T.slices)
-            _load_tile(w_tiles, [step, column, 0], landed, w_slots.index(slot))
+            load_tile(w_tiles, [step, column, 0], landed, w_slots.index(slot))
             for part in gl.static_range(T.parts):
                 room = a_slots.index(slot * T.parts + part)
-                _load_tile(a_tiles, [step, row + 64 * part, 0], landed, room)
+                load_tile(a_tiles, [step, row + 64 * part, 0], landed, room)
             count += 1
         row, column = corner(gl.minimum(tile + gl.num_programs(0), tiles - 1), m, n, T)
 
@@ -99,8 +97,8 @@ def fetch_scales(scales, ring, sizes, T: gl.constexpr):
             for part in range(gl.minimum(gl.cdiv(m - row, 64), T.parts)):
                 token = gl.minimum(row + 64 * part + place % HEIGHT, m - 1).to(gl.int64)
                 places = a_scales + token * a_scales_row + step * a_scales_column
-                _load_each(slots.index(slot * (T.parts + 1) + part), places)
-            _load_each(slots.index(slot * (T.parts + 1) + T.parts), block + step * w_scales_column)
+                start_copy(slots.index(slot * (T.parts + 1) + part), places)
+            start_copy(slots.index(slot * (T.parts + 1) + T.parts), block + step * w_scales_column)
             async_copy.mbarrier_arrive(full.index(slot), increment_count=False)
             count += 1
     async_copy.commit_group()

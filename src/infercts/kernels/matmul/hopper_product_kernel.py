@@ -13,6 +13,7 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia import hopper
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma
 
+from infercts.kernels.gluon_names import reinterpret, store_tile
 from infercts.kernels.matmul.hopper_fetch_kernel import (
     LINES,
     corner,
@@ -21,17 +22,12 @@ from infercts.kernels.matmul.hopper_fetch_kernel import (
     prefetch,
 )
 
-# The second names are Triton 3.6's.
-_store_tile = getattr(tma, "async_store", None) or tma.async_copy_shared_to_global
-_Shared = gl.shared_memory_descriptor
-_reinterpret = getattr(_Shared, "reinterpret", None) or _Shared._reinterpret
-
 
 @gluon.jit
 def _line(slots, index, line, total):
     """A scale for each row of `total`."""
     FLAT: gl.constexpr = gl.SwizzledSharedLayout(1, 1, 1, [0])
-    lines = _reinterpret(slots.index(index), gl.float32, [LINES, 64], FLAT)
+    lines = reinterpret(slots.index(index), gl.float32, [LINES, 64], FLAT)
     return lines.index(line).load(gl.SliceLayout(1, total.type.layout))
 
 
@@ -99,7 +95,7 @@ def _store(total, result, row, column, m, n, GROUP: gl.constexpr, T: gl.constexp
         tma.store_wait(0)
         staged.index(GROUP).store(rounded)
         hopper.fence_async_shared()
-        _store_tile(out_tiles, [row, column], staged.index(GROUP))
+        store_tile(out_tiles, [row, column], staged.index(GROUP))
 
 
 @gluon.jit

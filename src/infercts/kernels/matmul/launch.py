@@ -11,7 +11,7 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 
 from infercts.kernels import hopper
 from infercts.kernels.arguments import ceil_div, require_runnable
-from infercts.kernels.device import active_target, triton_before
+from infercts.kernels.device import active_target
 from infercts.kernels.matmul.product_kernel import multiply_few_rows, multiply_tiles
 from infercts.kernels.matmul.tiles import Card, Tiling, choose_tiling
 from infercts.kernels.matmul.validate import check_product, require_card_has
@@ -21,8 +21,6 @@ Matrix = Quantized | Tensor
 
 # With so few units, small cases reach the large tiles too.
 _INTERPRETER = Card("none", 8, 2**16)
-# Gluon's names change between releases. Later ones get the portable kernel until they are tried.
-_KNOWS_GLUON = triton_before(3, 10)
 _SCALING = {
     None: "none",
     "fp8-tensor": "end",
@@ -84,7 +82,7 @@ def _is_dense(matrix: Matrix) -> bool:
 
 def _suits_hopper_blocks(a: Matrix, w: Matrix, out: Tensor, card: Card) -> bool:
     """Its copies move whole steps of K, and 16 bytes of `out` at a time."""
-    if not (_KNOWS_GLUON and hopper.is_active()):
+    if not hopper.runs_gluon():
         return False
     m, n = out.shape[-2:]
     is_whole = a.shape[-1] % 128 == n % 8 == 0 and _is_dense(out) and out.element_size() == 2

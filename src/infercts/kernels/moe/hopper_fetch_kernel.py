@@ -7,12 +7,10 @@ from torch import Tensor
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.ampere import async_copy
-from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma
+from triton.experimental.gluon.language.nvidia.hopper import mbarrier
 from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 
-# Triton 3.6 has the longer names.
-_start_load = getattr(tma, "async_load", None) or tma.async_copy_global_to_shared
-_start_copy = getattr(async_copy, "async_load", None) or async_copy.async_copy_global_to_shared
+from infercts.kernels.gluon_names import load_tile, start_copy
 
 
 class Work(NamedTuple):
@@ -108,7 +106,7 @@ def fetch(ring, work, activations, weights, KIND: gl.constexpr):
                 corner = [expert * work.steps + step, block * (UNITS // 16), 0, 0, 0]
             else:
                 corner = [expert, block * (UNITS // 16), 0, 0, step * DEPTH]
-            _start_load(w, corner, landed, ring.weights.index(stage))
+            load_tile(w, corner, landed, ring.weights.index(stage))
             for n in gl.static_range(2):
                 mask = rows[n] >= 0
                 if KIND == "plain":
@@ -116,13 +114,13 @@ def fetch(ring, work, activations, weights, KIND: gl.constexpr):
                     start = rows[n].to(gl.int64) * stride_a + step * DEPTH
                 else:  # `prepare` leaves whole steps, and counting those takes fewer registers
                     start = (rows[n] * work.steps + step).to(gl.int64) * DEPTH
-                _start_copy(ring.tokens[n].index(stage), a + start + column, mask)
+                start_copy(ring.tokens[n].index(stage), a + start + column, mask)
                 if KIND == "fp8":
                     places = a_scales + (scale_rows[n] * work.steps + step)
-                    _start_copy(ring.token_scales[n].index(stage), places, scale_rows[n] >= 0)
+                    start_copy(ring.token_scales[n].index(stage), places, scale_rows[n] >= 0)
             if KIND != "plain":
                 for word in gl.static_range(WORDS):
                     places = own_scales + (step * WORDS + word) * stride_scales_step
-                    _start_copy(ring.weight_scales.index(stage * WORDS + word), places)
+                    start_copy(ring.weight_scales.index(stage * WORDS + word), places)
             async_copy.mbarrier_arrive(landed, increment_count=False)
             count += 1

@@ -108,8 +108,7 @@ def tiles_for(sizes: Sizes, target: Target | None) -> Tiles | HopperTiles:
 
 
 def _hopper_tiles(sizes: Sizes, depth: int, programs: int) -> HopperTiles | None:
-    # Gluon's names change between releases. Untried ones get the portable kernel.
-    if not (hopper.is_active() and triton_before(3, 10)) or sizes.kind not in _HOPPER_SLOTS:
+    if not hopper.runs_gluon() or sizes.kind not in _HOPPER_SLOTS:
         return None
     small, large = _HOPPER_SLOTS[sizes.kind]
     is_small = sizes.expected <= small[0]
