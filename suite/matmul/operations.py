@@ -69,7 +69,7 @@ QUANTIZE = Operation(
         for name in ("nvfp4", "fp8-row", "mxfp8")
     },
     workloads={
-        f"quantize-{format}-8192": quantize_workload(8192, 7168, format, sm90=0.7)
+        f"quantize-{format}-8192": quantize_workload(8192, 7168, format, sm90=0.6)
         for format in ("fp8-group", "fp8-row", "nvfp4")
     },
     of_model=models.quantize_cases,
