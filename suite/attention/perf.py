@@ -85,7 +85,7 @@ def workload(case, group=None, **must_reach):
     return Workload(case, work, TimedAttention, must_reach, group)
 
 
-def _step(*requests, heads=(32, 8), head_size=128, group=None, sm90=0.32, **fields):
+def _step(*requests, heads=(32, 8), head_size=128, group=None, sm90=0.35, **fields):
     case = AttentionCase(requests=requests, heads=heads, head_size=head_size, **fields)
     return workload(case, group, **({"sm90": sm90} if sm90 else {}))
 

@@ -32,7 +32,8 @@ class Workload(Generic[Case]):
     # In place of the operation's own steps, where the host is too slow to draw and check it all:
     # a step that draws its inputs on the device, and checks a sample of its outputs.
     step: Callable[[Stage, Case, Context], Step] | None = None
-    # By target: the fraction of the floor's speed that the builtin kernels must reach there.
+    # The fraction of the floor's speed that the builtin kernels must reach: by target, or by a word
+    # of a card's name, which comes first.
     must_reach: Mapping[str, float] = field(default_factory=dict)
     # `infercts bench` sums up each group's ratios to the peers. By default it is the operation.
     group: str | None = None

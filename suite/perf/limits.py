@@ -7,6 +7,12 @@ CARD_SPREAD = 0.06
 MOST_NOISE = 0.08  # of the time; with more, a slowdown of 15% could hide
 
 
+def share_on(card, must_reach):
+    """An H200 has an H100's compute units and a lower floor, so some kernels reach less of it."""
+    names = *card.description.split(), card.name
+    return next((must_reach[name] for name in names if name in must_reach), None)
+
+
 def objection(figures, record, must_reach):
     """Why a case's figures fail, or None. `record` is its earlier figures.
 

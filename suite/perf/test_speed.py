@@ -71,7 +71,7 @@ def measure(rig, operation, workload, record, ceilings_folder=None):
     captured = rig.figures["in_a_graph"] = Condition.GRAPH in allowed
     launches = rig.when_there_is_room(lambda: warm_launches(rig, operation, workload))
     is_builtin = rig.setup.backend.name == DEFAULT_BACKEND
-    must_reach = workload.must_reach.get(card.name) if is_builtin else None
+    must_reach = limits.share_on(card, workload.must_reach) if is_builtin else None
     for _ in range(_TRIES):
         timing = time_launches(launches, captured=captured)
         rig.figures |= {"microseconds": timing.microseconds, "noise_microseconds": timing.noise}

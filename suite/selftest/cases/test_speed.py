@@ -127,6 +127,19 @@ def test_limits(took, noise, must_reach, objection):
     assert objection in found if objection else found is None
 
 
+@pytest.mark.parametrize(
+    ("description", "target", "share"),
+    [
+        ("NVIDIA H100 80GB HBM3", "sm90", 0.6),
+        ("NVIDIA H200", "sm90", 0.5),
+        ("Other", "sm120", None),
+    ],
+)
+def test_a_cards_own_share_comes_before_its_targets(description, target, share):
+    card = SimpleNamespace(description=description, name=target)
+    assert limits.share_on(card, {"sm90": 0.6, "H200": 0.5}) == share
+
+
 @pytest.mark.parametrize(("took", "fails"), [(1.04, False), (1.7, True)])
 def test_time_of_under_two_launches_is_held_to_no_record(took, fails):
     figures = {"microseconds": took, "noise_microseconds": 0, "floor_microseconds": 0.82}
