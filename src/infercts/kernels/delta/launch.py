@@ -21,7 +21,6 @@ _LEAST_DOT = _ALIGNMENT = 16
 _LARGEST_CHUNKED_KEY = 128
 _RESIDENT_WARPS = 2048  # roughly, on a whole card
 _WARP_LOAD = 512  # bytes
-_WARP_ELEMENTS = 1024  # of a state
 _CONV_TOKENS, _CONV_CHANNELS = 16, 256
 
 
@@ -75,12 +74,11 @@ def _recurrent_tiles(keys: int, v: Tensor, state: Tensor, batch: SlotBatch) -> d
     if active_target() is None:  # the interpreter pays by the program
         rows = min(128, power_of_two_above(v.shape[2]))
         return {"ROWS": rows, "LANES": 1, "TOKENS": 2, "first_wave": 0}
+    # A verify step is bound by instructions, and more rows share a token's norms and gates.
     is_verify, size = batch.accepted is not None, state.element_size()
-    # With less than 4 KiB of state in a program, an H200's memory is not kept busy.
-    warps, tokens = 2 if is_verify or size == 2 else 1, 2 if is_verify else 4
+    warps, elements, tokens = (2, 1024, 2) if is_verify else (1, 2048 // size, 4)
     return {
-        "ROWS": warps * _WARP_ELEMENTS // keys,
-        "LANES": warps * max(1, _WARP_LOAD // (keys * size)),
+        "ROWS": warps * elements // keys, "LANES": warps * max(1, _WARP_LOAD // (keys * size)),
         "TOKENS": tokens, "num_warps": warps, "first_wave": _RESIDENT_WARPS // warps,
     }  # fmt: skip
 
