@@ -27,7 +27,7 @@ def corner(tile, m, n, T: gl.constexpr):
 
 
 @gluon.jit
-def _follow_previous_kernel():
+def await_previous_kernel():
     CODE: gl.constexpr = "griddepcontrol.wait; griddepcontrol.launch_dependents; mov.b32 $0, 0;"
     gl.inline_asm_elementwise(CODE, "=r", [], gl.int32, is_pure=False, pack=1)
 
@@ -56,7 +56,7 @@ def fetch_values(a_tiles, w_tiles, ring, sizes, T: gl.constexpr):
     m, n, steps, tiles = sizes
     count = 0
     row, column = corner(gl.program_id(0), m, n, T)
-    _follow_previous_kernel()
+    await_previous_kernel()
     for tile in range(gl.program_id(0), tiles, gl.num_programs(0)):
         for step in range(0, steps, T.depth * T.slices):
             slot = count % T.stages
@@ -89,7 +89,7 @@ def fetch_scales(scales, ring, sizes, T: gl.constexpr):
         row, column = corner(tile, m, n, T)
         block = w_scales + (column // 128).to(gl.int64) * w_scales_row
         if count == 0:
-            _follow_previous_kernel()
+            await_previous_kernel()
         for first in range(0, steps, LINES * T.slices):
             slot = count & 1
             mbarrier.wait(empty.index(slot), count >> 1 & 1 ^ 1)

@@ -10,10 +10,11 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier
 
+from infercts.kernels.matmul.hopper_fetch_kernel import await_previous_kernel
 from infercts.kernels.moe.fp4_kernel import E4M3_HEADROOM
 from infercts.kernels.moe.hopper_fetch_kernel import Ring, Work, fetch, tile_of, weight_rows
 from infercts.kernels.moe.hopper_step_kernel import add_fp4, add_fp8, add_plain
-from infercts.kernels.moe.multiply_kernel import MATRIX_ARGUMENTS
+from infercts.kernels.moe.multiply_kernel import MATRIX_ARGUMENTS, glu
 
 THREAD_REGISTERS = gl.constexpr(168)  # at the launch; the three groups then share them unevenly
 
@@ -31,8 +32,7 @@ def _store(total, pairs, block, work, results, KIND: gl.constexpr):
     if work.gated:
         by_half = total.reshape(UNITS // 16, 2, 8, TOKENS).permute(0, 2, 3, 1)
         gate, up = gl.split(by_half.reshape(HALF, TOKENS, 2))
-        gate, up = gl.minimum(gate, limit), gl.minimum(gl.maximum(up, -limit), limit)
-        h = (gate / (1 + gl.exp(-alpha * gate)) * (up + beta)).to(out.dtype.element_ty)
+        h = glu(gate, up, alpha, beta, limit).to(out.dtype.element_ty)
         place = gl.arange(0, HALF, gl.SliceLayout(1, LINES))[:, None]
         if KIND == "unpacked":  # in the order of `source_column`, the groups take turns by 4
             unit = block * HALF + gl.arange(0, HALF, gl.SliceLayout(1, h.type.layout))[:, None]
@@ -172,10 +172,7 @@ def multiply_in_turn(
         a.dtype.element_ty, w_tiles, scales.dtype.element_ty, BLOCK,
         _part(ROWS, 0), _part(ROWS, 1), DEPTH, STAGES,
     )  # fmt: skip
-    gl.inline_asm_elementwise(
-        "griddepcontrol.wait; griddepcontrol.launch_dependents; mov.b32 $0, 0;", "=r", [],
-        gl.int32, is_pure=False, pack=1,
-    )  # fmt: skip
+    await_previous_kernel()
     tiles = gl.load(listed) * blocks
     work = Work(listed, slot_pairs, blocks, tiles, in_runs, gl.cdiv(depth, DEPTH), size, gated)
     activations = a, stride_a // 8 * 8, a_scales, pairs_per_row, depth // 16 * 16

@@ -9,8 +9,7 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia import hopper
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier
 
-from infercts.kernels.hopper import unpack_pairs
-from infercts.kernels.moe.fp4_kernel import E4M3_HEADROOM
+from infercts.kernels.moe.fp4_kernel import E4M3_HEADROOM, nibbles_of
 
 
 @gluon.jit
@@ -116,8 +115,7 @@ def add_fp4(sums, ring, stage, GROUP: gl.constexpr, BLOCK: gl.constexpr):
     scales = _quarters(_raised_scales(sums, ring, stage, GROUP, BLOCK))
     pending = sums
     for quarter in gl.static_range(4):
-        first, second, third, fourth = unpack_pairs(words[quarter], scales[quarter], True)
-        nibbles = gl.join(gl.join(first, third), gl.join(second, fourth))
+        nibbles = nibbles_of(words[quarter], scales[quarter], True)
         weights, before, pending = nibbles.permute(0, 3, 4, 1, 2).reshape(128, 32), pending, ()
         for n in gl.static_range(len(sums)):
             w = gl.convert_layout(weights, gl.DotOperandLayout(0, sums[n].type.layout, 2), True)
