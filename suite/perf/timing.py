@@ -1,6 +1,7 @@
 """Times launches on the card: in a graph, each on inputs of its own, with cold caches."""
 
 import time
+from functools import cache
 from statistics import median, quantiles
 from typing import NamedTuple
 
@@ -9,12 +10,29 @@ import torch
 _FLUSH_BYTES = 2**29  # twice the largest last-level cache of any target
 _WARM_UPS, _REPLAYS = 3, 15
 _SETTLING_SECONDS = 0.2
+_LAUNCHES_OF_A_USED_STREAM = 1000
 _LEAST_REPLAYS, _ENOUGH_SECONDS = 4, 0.5  # for slow launches, of which the first warms up
 
 
 class Timing(NamedTuple):
     microseconds: float  # of one launch: the median of the replays
     noise: float  # their interquartile range
+
+
+@cache
+def _use_two_streams():
+    """Puts the process in the state that it would otherwise reach between two timings.
+
+    Once it has launched enough on two streams, NVIDIA's driver takes 0.3 to 0.6 µs more for each
+    short kernel of a graph, for good. The fourth capture is enough, since torch captures on a
+    stream of its own. See https://github.com/pytorch/pytorch/issues/161104.
+    """
+    value = torch.ones(1, device="cuda")
+    for stream in torch.cuda.current_stream(), torch.cuda.Stream():
+        with torch.cuda.stream(stream):
+            for _ in range(_LAUNCHES_OF_A_USED_STREAM):
+                value.neg_()
+        torch.cuda.synchronize()
 
 
 def _settle(flush):
@@ -34,6 +52,7 @@ def time_launches(launches, *, captured=True):
     def replay():
         return [launch() for launch in launches]
 
+    _use_two_streams()
     if captured:
         graph = torch.cuda.CUDAGraph()
         with torch.cuda.graph(graph):

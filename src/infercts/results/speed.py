@@ -32,7 +32,7 @@ def read_records(root: Path, baseline: Path | None, backend: str) -> Records:
 def kernel_time(figures: dict[str, float]) -> float | None:
     """A case's time, unless it is too near an empty launch's to be compared with another.
 
-    A kernel that does next to nothing took 0.7 µs in some processes on one card, and 1.0 in others.
+    In results of earlier releases, a kernel that does next to nothing has either 0.7 µs or 1.0.
     """
     took = figures.get("microseconds")
     return took if took and took >= 2 * figures.get("launch_microseconds", 0) else None

@@ -2,6 +2,8 @@
 
 import dataclasses
 import json
+import subprocess
+import sys
 from types import SimpleNamespace
 
 import msgspec
@@ -307,3 +309,21 @@ def test_time_does_not_depend_on_the_work_before_it(rig_with, name, disturb):
     at_rest = time_launches(launches).microseconds
     disturb()
     assert time_launches(launches).microseconds == pytest.approx(at_rest, rel=0.03)
+
+
+_TIMES_OF_A_NEW_PROCESS = """
+import torch
+from suite.perf.timing import time_launches
+
+launches = [torch.ones(1, device="cuda").neg_] * 32
+launches[0]()
+print(*(time_launches(launches).microseconds for _ in range(6)))
+"""
+
+
+@pytest.mark.silicon
+@pytest.mark.perf
+def test_time_does_not_depend_on_how_many_were_taken_before_it(rig, pytestconfig):
+    command = sys.executable, "-c", _TIMES_OF_A_NEW_PROCESS
+    times = subprocess.check_output(command, cwd=pytestconfig.rootpath, text=True).split()
+    assert [*map(float, times)] == pytest.approx([float(times[-1])] * 6, rel=0.05)
