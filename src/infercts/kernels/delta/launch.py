@@ -74,9 +74,13 @@ def _recurrent_tiles(keys: int, v: Tensor, state: Tensor, batch: SlotBatch) -> d
     if active_target() is None:  # the interpreter pays by the program
         rows = min(128, power_of_two_above(v.shape[2]))
         return {"ROWS": rows, "LANES": 1, "TOKENS": 2, "first_wave": 0}
-    # A verify step is bound by instructions, and more rows share a token's norms and gates.
-    is_verify, size = batch.accepted is not None, state.element_size()
-    warps, elements, tokens = (2, 1024, 2) if is_verify else (1, 2048 // size, 4)
+    size = state.element_size()
+    if batch.has_state is not None:  # with more, keys of 256 spill
+        warps, elements, tokens = 1, 2048 // size, 4
+    else:
+        # A program needs 4 KiB of state to keep an H200's memory busy. A verify step is bound by
+        # instructions, and more rows share a token's norms and gates.
+        warps, elements, tokens = 1 if batch.accepted is None and size == 4 else 2, 1024, 2
     return {
         "ROWS": warps * elements // keys, "LANES": warps * max(1, _WARP_LOAD // (keys * size)),
         "TOKENS": tokens, "num_warps": warps, "first_wave": _RESIDENT_WARPS // warps,
