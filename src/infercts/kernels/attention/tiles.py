@@ -88,6 +88,9 @@ def _for_hopper(tiles: Tiles, request_rows: int, is_fp8: bool, shared_bytes: int
         return replace(
             tiles, keys=keys, stages=stages, programs_per_unit=resident, registers=registers
         )
+    if request_rows <= MIN_DOT and k_width == v_width == 128:
+        # Three programs with small tiles begin sooner than two with large ones.
+        return replace(tiles, keys=64, programs_per_unit=3, registers=168)
     if request_rows <= MIN_DOT or v_width < SLAB or max(k_width, v_width) > 256:
         return tiles
     rows = _WARPGROUP_ROWS if request_rows <= _WARPGROUP_ROWS else _MOST_ROWS
