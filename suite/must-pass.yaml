@@ -1,6 +1,6 @@
 # Written by `pytest --pin-must-pass`.
 format: 1
-version: 29
+version: 30
 portable:
 - suite/attention/test_crossings.py::test_feature[bfloat16-bare-decode]
 - suite/attention/test_crossings.py::test_feature[bfloat16-bare-prefill]
@@ -6685,6 +6685,12 @@ targets:
   - suite/platform/test_hopper_twins.py::test_attention_loops[mixed]
   - suite/platform/test_hopper_twins.py::test_attention_loops[subnormal-fp8]
   - suite/platform/test_hopper_twins.py::test_attention_loops[verify]
+  - suite/platform/test_hopper_twins.py::test_fp4_packing[every-maximum]
+  - suite/platform/test_hopper_twins.py::test_fp4_packing[every-value]
+  - suite/platform/test_hopper_twins.py::test_fp4_packing[extremes]
+  - suite/platform/test_hopper_twins.py::test_fp4_packing[midpoints]
+  - suite/platform/test_hopper_twins.py::test_fp4_packing[scale-boundaries]
+  - suite/platform/test_hopper_twins.py::test_fp4_packing[zeros]
   - suite/platform/test_hopper_twins.py::test_fp4_unpacking[extremes]
   - suite/platform/test_hopper_twins.py::test_fp4_unpacking[noise]
   - suite/platform/test_hopper_twins.py::test_fp4_unpacking[wide]
@@ -6704,6 +6710,7 @@ targets:
   - suite/platform/test_hopper_twins.py::test_overlapped_launches
   - suite/platform/test_hopper_twins.py::test_prefetches_of_the_delta_rule[decode-1]
   - suite/platform/test_hopper_twins.py::test_prefetches_of_the_delta_rule[verify-4]
+  - suite/platform/test_hopper_twins.py::test_prefetches_of_the_fp4_quantiser
   - suite/platform/test_hopper_twins.py::test_prefetches_of_the_k_store[first-halves]
   - suite/platform/test_hopper_twins.py::test_prefetches_of_the_k_store[last-pairs]
   - suite/platform/test_hopper_twins.py::test_tiles_of_experts_in_turn[long-16-bit]

@@ -47,9 +47,6 @@
 - name: "comparison in filter_logits: k < width -> k <= width"
   why: A search for as many logits as the row has ends at the least of them, and keeps all.
   equivalent: true
-- name: "widening in store_packed: body.to(tl.float32) -> body"
-  why: Triton takes a maximum of bf16 in fp32, and the product with the inverse scale is in fp32 too.
-  equivalent: true
 - name: "widening in _write: x.to(tl.float32) -> x (2)"
   why: With a descale it is fp32 already. Without one, both limits are exact in its own type.
   equivalent: true
@@ -80,9 +77,6 @@
   why: A group below 0.06 gets a lower floor for its scale, which the contract allows.
 - name: "widening in _turn: tl.load(both, in_row).to(tl.float32) -> tl.load(both, in_row)"
   why: The other operand is fp32, so Triton widens this one itself.
-  equivalent: true
-- name: "constant in store_packed: GROUPS: tl.constexpr = <512> // GROUP -> 513"
-  why: 513 and 512 have the same quotient by 64 and by 128.
   equivalent: true
 - name: "comparison in filter_logits: tied > tl.maximum(ties, 0.0) -> tied >= tl.maximum(ties, 0.0)"
   why: Where all of a tile's ties may stay, ranking them keeps them all too.
@@ -131,7 +125,4 @@
   equivalent: true
 - name: "sign in _load_step: rows - 1 -> rows + 1 (2)"
   why: A tile's first row is always inside the matrix, so that limit is never reached.
-  equivalent: true
-- name: "constant in _load_tile: e in tl.static_range(0, <32>, 8): -> 33"
-  why: A fifth piece is loaded, under its mask, and never used.
   equivalent: true

@@ -56,7 +56,7 @@ faults:
 - name: fp4-ties-away-from-zero
   source: https://github.com/ROCm/aiter/issues/974
   file: &formats kernels/matmul/formats_kernel.py
-  edits: {"size, rounder = tl.abs(x),": "size, rounder = tl.abs(x) * 1.0000002,"}
+  edits: {"code = tl.abs(x),": "code = tl.abs(x) * 1.0000002,"}
 - name: scale-not-rounded-up
   source: https://github.com/ROCm/aiter/pull/3451
   file: *formats
@@ -70,7 +70,7 @@ faults:
   edits: {"+ 127, 1)": "+ 127, 100)"}
 - name: rope-not-rounded-to-bf16
   file: *quantize
-  edits: {"return _to_bf16(tl.interleave(": "return (tl.interleave("}
+  edits: {"amax = _to_bf16(amax)": "pass", "_to_bf16(x) if VIA_BF16 else x": "x"}
 - name: compressed-key-turned-at-its-last-token
   file: *quantize
   edits: {"(position + 1 - RATIO) * table_row": "position * table_row"}

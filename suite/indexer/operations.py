@@ -34,7 +34,7 @@ QUANTIZE = Operation(
     ragged=axes.QUANTIZE["width"]["96"],
     draw=draw_quantize_case,
     compile_shapes={"quantisation": QuantizeCase(shape=(64, 128)).under()},
-    workloads={"quantize-16K": perf.quantize(16 * K, sm90=0.6, H200=0.48)},
+    workloads={"quantize-16K": perf.quantize(16 * K, sm90=0.6)},
     of_model=models.quantize,
     unit_tests=[QuantizeCase(shape=(64, 128))],
 )
@@ -82,8 +82,8 @@ K_STORE = Operation(
     workloads={
         "k-store-64": perf.k_store(64, sm90=0.2),
         "k-store-256": perf.k_store(256, sm90=0.2),
-        "k-store-8192": perf.k_store(8192, sm90=0.6, H200=0.44),
-        "k-store-fp8-8192": perf.k_store(8192, "fp8", sm90=0.6, H200=0.5),
+        "k-store-8192": perf.k_store(8192, sm90=0.6),
+        "k-store-fp8-8192": perf.k_store(8192, "fp8", sm90=0.6),
     },
     of_model=models.keys,
     unit_tests=[
@@ -107,7 +107,7 @@ Q_QUANTIZE = Operation(
     },
     workloads={
         "q-quantize-64": perf.q_quantize(64, sm90=0.2),
-        "q-quantize-8192": perf.q_quantize(8192, sm90=0.68, H200=0.58),
+        "q-quantize-8192": perf.q_quantize(8192, sm90=0.68),
         "q-quantize-fp8-8192": perf.q_quantize(8192, "fp8", sm90=0.78),
     },
     of_model=models.queries,
@@ -138,7 +138,7 @@ LOGITS = Operation(
         "logits, fp8, prefill, 64 heads": _LOGITS.but(requests=((64, 200),), heads=64, cache="fp8"),
     },
     workloads={
-        "logits-1x128K": perf.scoring(1, 1, 128 * K, sm90=0.4, H200=0.31),
+        "logits-1x128K": perf.scoring(1, 1, 128 * K, sm90=0.4, H200=0.35),
         "logits-16x32K": perf.scoring(16, 1, 32 * K, sm90=0.4),
         "logits-64x32K": perf.scoring(64, 1, 32 * K, sm90=0.4),
         "logits-verify-32x32K": perf.scoring(32, 4, 32 * K, sm90=0.4),

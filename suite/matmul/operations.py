@@ -71,7 +71,7 @@ QUANTIZE = Operation(
     workloads={
         "quantize-fp8-group-8192": quantize_workload(8192, 7168, "fp8-group", sm90=0.7),
         "quantize-fp8-row-8192": quantize_workload(8192, 7168, "fp8-row", sm90=0.7),
-        "quantize-nvfp4-8192": quantize_workload(8192, 7168, "nvfp4", sm90=0.7, H200=0.6),
+        "quantize-nvfp4-8192": quantize_workload(8192, 7168, "nvfp4", sm90=0.7),
     },
     of_model=models.quantize_cases,
     unit_tests=[x(QuantizeCase(m=16, k=256, pattern="noise")) for x in axes.RULES.values()],

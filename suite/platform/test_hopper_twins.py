@@ -16,11 +16,15 @@ from suite.delta.case import RuleCase
 from suite.delta.operations import DELTA_RULE
 from suite.indexer.case import IndexerCase
 from suite.indexer.operations import K_STORE, LOGITS
+from suite.indexer.operations import QUANTIZE as MXFP4_QUANTIZE
+from suite.indexer.quantize import SPECIAL
+from suite.indexer.quantize import QuantizeCase as Mxfp4Case
 from suite.indexer.vectors import StoreCase
 from suite.latent.case import DenseCase, SparseCase
 from suite.latent.operations import DENSE, SPARSE
 from suite.matmul.case import MatmulCase
-from suite.matmul.operations import MATMUL
+from suite.matmul.operations import MATMUL, QUANTIZE
+from suite.matmul.quantize_case import QuantizeCase
 from suite.moe.case import ExpertsCase
 from suite.moe.operations import EXPERTS
 from suite.moe.test_sizes import FILLING
@@ -98,6 +102,17 @@ def test_matmul_blocks(rig, builtin, rows):
     for tile in tiles:
         with patch.object(hopper_launch, "TILES", [tile]):
             assert_twins_agree(rig, builtin, MATMUL, case, "out")
+
+
+@pytest.mark.parametrize("inputs", SPECIAL)
+def test_fp4_packing(rig, builtin, inputs):
+    case = Mxfp4Case(inputs=inputs, dtype="bfloat16", shape=(128,))
+    assert_twins_agree(rig, builtin, MXFP4_QUANTIZE, case, "values")
+
+
+def test_prefetches_of_the_fp4_quantiser(rig, builtin):
+    case = QuantizeCase(m=300, k=7184, format="nvfp4")
+    assert_twins_agree(rig, builtin, QUANTIZE, case, "values")
 
 
 @pytest.mark.parametrize("turns", ["last-pairs", "first-halves"])

@@ -84,7 +84,7 @@ METADATA = Operation(
     workloads={
         "metadata-8x1": metadata_workload(*[1] * 8),
         "metadata-ragged": metadata_workload(517, 1, 1, 33, 1, 128),
-        "metadata-500x1": metadata_workload(*[1] * 500, sm90=0.2, H200=0.17),
+        "metadata-500x1": metadata_workload(*[1] * 500, sm90=0.2),
         "metadata-1x2048": metadata_workload(2048, sm90=0.2),
     },
     of_model=_metadata_of,

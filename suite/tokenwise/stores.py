@@ -219,7 +219,7 @@ LATENT_STORE = record(
         "latent_store-8192-v32": (
             LatentCase(tokens=8192, format="v32", prefill=True),
             1808,
-            {"sm90": 0.7, "H200": 0.62},
+            {"sm90": 0.7},
         )
     },
     shapes_of=_latent_of,

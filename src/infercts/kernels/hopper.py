@@ -51,7 +51,7 @@ def follow_previous_kernel(HOPPER: tl.constexpr):
 
 @triton.jit
 def fetch_into_cache(places, HOPPER: tl.constexpr):
-    """A hint, for memory that will be read once the kernel before has ended."""
+    """A hint, for memory that will be read soon. The kernel before may still write there."""
     if HOPPER:
         code: tl.constexpr = "prefetch.global.L2 [$1]; mov.b32 $0, 0;"
         tl.inline_asm_elementwise(code, "=r,l", [places.to(tl.int64)], tl.int32, False, 1)
@@ -66,6 +66,38 @@ def unpack_pairs(words, scales, TINY: tl.constexpr = False):
     CODE: tl.constexpr = _UNPACK_TINY if TINY else _UNPACK
     return tl.inline_asm_elementwise(
         CODE, "=&r,=&r,=&r,=&r,r,r", [words, scales], (tl.bfloat16,) * 4, is_pure=True, pack=2
+    )
+
+
+# The sums of `_to_e2m1` in bf16, with 2^7 as the rounder. Word n holds elements n and n + 4.
+_PACK = tl.constexpr(
+    "{ .reg .b32 w<4>, k, size, slope, code, line;"
+    f"mov.b32 $0, {-0x43004300 * 0x1111 % 2**32};"  # takes the rounders off again
+    + "".join(
+        f"cvt.rn.bf16x2.f32 w{n}, ${first + 2}, ${first}; abs.bf16x2 size, w{n};"
+        f"prmt.b32 slope, ${9 + n // 2}, ${11 + n // 2}, 0x7632; mov.b32 code, 0x43074307;"
+        + "".join(
+            f"mov.b32 k, {factor * 0x10001}; mul.bf16x2 line, slope, k;"
+            f"mov.b32 k, {base * 0x10001}; fma.rn.bf16x2 line, size, line, k;"
+            "min.bf16x2 code, code, line;"
+            for factor, base in ((0x4000, 0x4300), (0x3F80, 0x4302), (0x3F00, 0x4304))
+        )
+        + f"mad.lo.u32 $0, code, {16**n}, $0;"
+        for n, first in enumerate((1, 5, 2, 6))
+    )
+    + "prmt.b32 k, w0, w2, 0xFBD9; and.b32 k, k, 0x08080808; or.b32 $0, $0, k;"  # the signs
+    "prmt.b32 k, w1, w3, 0xFBD9; and.b32 k, k, 0x80808080; or.b32 $0, $0, k; }"
+)
+
+
+@triton.jit
+def pack_pairs(even, odd, inverses):
+    """e2m1 bytes of fp32 values, rounded to bf16 and then times powers of two.
+
+    bf16 holds all of those exactly, so two go to an instruction.
+    """
+    return tl.inline_asm_elementwise(
+        _PACK, "=&r" + ",r" * 12, [even, odd, inverses], tl.uint8, is_pure=True, pack=4
     )
 
 

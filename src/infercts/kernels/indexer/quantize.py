@@ -30,8 +30,9 @@ from infercts.protocol.indexer import Rotary
 _WARPS = 4
 # The elements of one thread. A piece that fills a store of 16 bytes takes the fewest
 # instructions. Keys are few, so they are done sooner by more threads.
-_MXFP4_PIECE, _FP8_PIECE, _KEY_PIECE = 32, 16, 16
-_KEY_REGISTERS = 64  # with fewer, ptxas puts some loads off until others have arrived
+_MXFP4_PIECE, _FP8_PIECE, _KEY_PIECE = 32, 16, 8
+# With fewer, ptxas puts some loads off until others have arrived.
+_KEY_REGISTERS, _MXFP4_REGISTERS = 64, 96
 
 
 def _cut_into_pieces(
@@ -117,7 +118,10 @@ def indexer_q_quantize(
     require_runnable(q)
     if not tokens:
         return
-    grid, options = _cut_into_pieces(q.numel(), _FP8_PIECE if out.scales is None else _MXFP4_PIECE)
+    piece, registers = (
+        (_FP8_PIECE, None) if out.scales is None else (_MXFP4_PIECE, _MXFP4_REGISTERS)
+    )
+    grid, options = _cut_into_pieces(q.numel(), piece, registers)
     quantize_queries[grid](
         q, *q.stride(), positions, *positions.stride(), cos_sin, *cos_sin.stride(),
         weights, *weights.stride(), float(weight_scale), out.values, *out.values.stride(),

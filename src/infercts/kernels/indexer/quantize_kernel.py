@@ -7,25 +7,29 @@ Each thread takes a PIECE of one vector. Spare threads load the last vector, and
 import triton
 import triton.language as tl
 
-from infercts.kernels.hopper import fetch_into_cache, follow_previous_kernel
+from infercts.kernels.hopper import fetch_into_cache, follow_previous_kernel, pack_pairs
 from infercts.kernels.indexer.page_kernel import scale_offset, value_offset
-from infercts.kernels.indexer.pieces_kernel import (
-    load_piece,
-    load_run,
-    locate_threads,
-    maximum,
-    split_pairs,
-    store_piece,
-    total,
-)
+from infercts.kernels.indexer.pairs_kernel import load_piece, split_pairs, store_piece
 from infercts.kernels.matmul.formats_kernel import choose_scales, encode
+from infercts.kernels.pieces_kernel import load_run, locate_threads, maximum, total
 
 
 @triton.jit
-def _to_mxfp4(x):
-    """Value bytes, and the scale byte of the group that a piece lies in."""
-    scale, inverse = choose_scales(maximum(tl.abs(x), 32), None, tl.uint8, tl.uint8, True)
-    return encode(x, inverse, tl.uint8), scale
+def _to_mxfp4(x, VIA_BF16: tl.constexpr, HOPPER: tl.constexpr):
+    """Value bytes, and the scale byte of the group that a piece lies in.
+
+    With VIA_BF16, x is rounded to that type first.
+    """
+    amax = maximum(tl.abs(x), 32)
+    if VIA_BF16:
+        amax = _to_bf16(amax)
+    scale, inverse = choose_scales(amax, None, tl.uint8, tl.uint8, True)
+    if HOPPER and VIA_BF16:
+        even, odd = split_pairs(x)
+        codes = pack_pairs(even, odd, inverse)
+    else:
+        codes = encode(_to_bf16(x) if VIA_BF16 else x, inverse, tl.uint8)
+    return codes, scale
 
 
 @triton.jit
@@ -56,7 +60,7 @@ def _load_angles(row, stride, first, mask, PIECE: tl.constexpr, ROTARY: tl.const
 @triton.jit
 def _rotate(x, cos, sin):
     even, odd = split_pairs(x)
-    return _to_bf16(tl.interleave(even * cos - odd * sin, odd * cos + even * sin))
+    return tl.interleave(even * cos - odd * sin, odd * cos + even * sin)
 
 
 @triton.jit
@@ -75,7 +79,8 @@ def quantize(
         rest //= sizes[dim]
     fetch_into_cache(x, HOPPER)
     follow_previous_kernel(HOPPER)
-    codes, scale = _to_mxfp4(load_run(x, x_stride, first, PIECE))
+    piece = load_run(x, x_stride, first, PIECE)
+    codes, scale = _to_mxfp4(piece, x.dtype.element_ty == tl.bfloat16, HOPPER)
     store_piece(values, values_stride, first // 2, codes, mask, 1, None)
     tl.store(scales, scale, mask & (first == 0))
 
@@ -104,11 +109,11 @@ def quantize_queries(
 
     values += token * values_token + head * values_head
     if scales is None:
-        codes, scale = _to_fp8(x, SIZE, values.dtype.element_ty)
+        codes, scale = _to_fp8(_to_bf16(x), SIZE, values.dtype.element_ty)
         store_piece(values, values_column, first, codes, mask, APART, None)
         weight_scale *= scale
     else:
-        codes, scale = _to_mxfp4(x)
+        codes, scale = _to_mxfp4(x, True, HOPPER)
         store_piece(values, values_column, first // 2, codes, mask, APART, None)
         scales += token * scales_token + head * scales_head
         tl.store(scales + first.to(tl.int64) // 32 * scales_column, scale, mask & (first % 32 == 0))
@@ -158,13 +163,13 @@ def store_keys(
 
     page, entry = cache + slot // ENTRIES * cache_page, (slot % ENTRIES).to(tl.int32)
     if cache.dtype.element_ty == tl.uint8:
-        codes, scale = _to_mxfp4(x)
+        codes, scale = _to_mxfp4(x, True, HOPPER)
         values = page + value_offset(entry, 0, SIZE, TILE)
         store_piece(values, 1, first // 2, codes, stored, APART, TILE)
         scales = page + scale_offset(entry, first // 32, ENTRIES, SIZE, TILE)
         tl.store(scales, scale, stored & (first % 32 == 0))
     else:
-        codes, scale = _to_fp8(x, SIZE, cache.dtype.element_ty)
+        codes, scale = _to_fp8(_to_bf16(x), SIZE, cache.dtype.element_ty)
         values = page + value_offset(entry, 0, 2 * SIZE, TILE)
         store_piece(values, 1, first, codes, stored, APART, TILE)
         scales = (page + ENTRIES * SIZE).to(tl.pointer_type(tl.float32))

@@ -78,12 +78,14 @@ def choose_scales(
 
 @triton.jit
 def _to_e2m1(x, inverses):
-    """The code is the least of three lines in |x|. In a sum with 2^23, the adder rounds each."""
-    size, rounder = tl.abs(x), 8388608.0
-    fine, middle = size * (2 * inverses) + rounder, size * inverses + (rounder + 2)
-    coarse = tl.minimum(size * (0.5 * inverses) + (rounder + 4), rounder + 7)
-    code = tl.minimum(tl.minimum(fine, middle), coarse).to(tl.int32, bitcast=True)
-    return code | x.to(tl.int32, bitcast=True) >> 28 & 8
+    """The code rises by 4, 2 and 1 over the three steps of 2 from 0 to 6.
+
+    In a sum with 2^23, the adder rounds it. A GPU clamps to 0 and 1 in the product's instruction.
+    """
+    size, half, code = tl.abs(x), 0.5 * inverses, tl.full([], 8388608.0, tl.float32)
+    for step in tl.static_range(3):
+        code += tl.clamp(size * half - step, 0.0, 1.0) * (4 >> step)
+    return code.to(tl.int32, bitcast=True) | x.to(tl.int32, bitcast=True) >> 28 & 8
 
 
 @triton.jit

@@ -8,7 +8,9 @@ from infercts.kernels.matmul.quantize_kernel import quantize_blocks, quantize_ro
 from infercts.kernels.matmul.validate import check_quantized, require_card_has
 from infercts.protocol.matmul import FORMATS, Quantized
 
-_TILE_ROWS, _TILE_COLUMNS, _RUN = 4, 1024, 4096
+_TILE_ROWS, _TILE_COLUMNS, _RUN = 2, 1024, 4096
+_ELEMENTS_AHEAD = 7 * 2**18  # about what a card's programs load at a time
+_REGISTERS = 64  # so that a compute unit holds 32 warps
 
 
 def quantize(x: Tensor, out: Quantized) -> None:
@@ -26,16 +28,16 @@ def quantize(x: Tensor, out: Quantized) -> None:
         return
     form, (rows, columns) = FORMATS[out.format], x.shape
     tensors = x, *x.stride(), out.values, *out.values.stride(), out.scales
-    options = hopper.launch_options() | {
-        "POWER_OF_TWO": form.scale == "fp32" and out.scale_rule == "power-of-two"
-    }
+    in_powers = form.scale == "fp32" and out.scale_rule == "power-of-two"
     if form.columns:
         is_square = form.rows == form.columns
         down, across = (form.columns, form.columns) if is_square else (_TILE_ROWS, _TILE_COLUMNS)
         quantize_blocks[(ceil_div(rows, down) * ceil_div(columns, across),)](
             *tensors, *out.scales.stride(), out.global_scale, rows, columns,
+            ceil_div(_ELEMENTS_AHEAD, columns),
             BLOCK=form.columns, IS_SQUARE=is_square, ROWS=down, COLUMNS=across,
-            num_warps=8 if is_square else 4, **options,
+            POWER_OF_TWO=in_powers, num_warps=8 if is_square else 2,
+            **hopper.launch_options(_REGISTERS),
         )  # fmt: skip
         return
     if form.rows:
@@ -48,5 +50,6 @@ def quantize(x: Tensor, out: Quantized) -> None:
     for name in passes:
         quantize_rows[(rows,)](
             *tensors, out.scales.stride(0) if form.rows else 0, columns,
-            PASS=name, COLUMNS=_RUN, num_warps=8, **options,
+            PASS=name, POWER_OF_TWO=in_powers, COLUMNS=_RUN, num_warps=8,
+            **hopper.launch_options(),
         )  # fmt: skip

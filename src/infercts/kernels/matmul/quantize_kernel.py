@@ -4,56 +4,48 @@
 import triton
 import triton.language as tl
 
-from infercts.kernels.hopper import follow_previous_kernel
-from infercts.kernels.matmul.formats_kernel import choose_scales, encode, largest, quantize_tile
+from infercts.kernels.hopper import fetch_into_cache, follow_previous_kernel
+from infercts.kernels.matmul.formats_kernel import choose_scales, encode, largest
+from infercts.kernels.pieces_kernel import load_run, maximum
 
 
-@triton.jit
-def _load_tile(x, stride_row, stride_column, row, first_column, rows, columns, COLUMNS):
-    """In fp32. Four loads of 8 give each thread 32 neighbours, and so whole blocks."""
-    column = first_column + tl.arange(0, COLUMNS // 32)[:, None] * 32 + tl.arange(0, 8)
-    x, has_row, pieces = x + row[:, :, None] * stride_row, row[:, :, None] < rows, ()
-    for piece in tl.static_range(0, 32, 8):
-        places = x + (column + piece).to(tl.int64) * stride_column
-        pieces += (tl.load(places, has_row & (column + piece < columns), other=0).to(tl.float32),)
-    tile = tl.join(tl.join(pieces[0], pieces[1]), tl.join(pieces[2], pieces[3]))
-    return tile.permute(0, 1, 4, 3, 2).reshape(row.shape[0], COLUMNS)
-
-
-@triton.jit
-def _store(matrix, stride_row, stride_column, row, first_column, tile, rows, columns):
-    column = first_column + tl.arange(0, tile.shape[1])
-    places = matrix + row * stride_row + column.to(tl.int64) * stride_column
-    tl.store(places, tile, (row < rows) & (column < columns))
-
-
-@triton.jit(do_not_specialize=["rows", "scales_row"], do_not_specialize_on_alignment=["scales"])
+@triton.jit(
+    do_not_specialize=["rows", "rows_ahead", "scales_row"],
+    do_not_specialize_on_alignment=["scales"],
+)
 def quantize_blocks(
     x, x_row, x_column, values, values_row, values_column, scales, scales_row, scales_column,
-    global_scale, rows, columns,
+    global_scale, rows, columns, rows_ahead,
     BLOCK: tl.constexpr, IS_SQUARE: tl.constexpr, POWER_OF_TWO: tl.constexpr,
     ROWS: tl.constexpr, COLUMNS: tl.constexpr, HOPPER: tl.constexpr,
 ):  # fmt: skip
-    """A square block is the whole tile."""
+    """A square block is the whole tile. A thread takes pieces of the smallest block's size."""
     ELEMENT: tl.constexpr = values.dtype.element_ty
     SCALE: tl.constexpr = scales.dtype.element_ty
     PER_BYTE: tl.constexpr = 2 if tl.uint8 == ELEMENT else 1
-    tiles_across = tl.cdiv(columns, COLUMNS)
-    down, across = (tl.program_id(0) // tiles_across).to(tl.int64), tl.program_id(0) % tiles_across
-    row = down * ROWS + tl.arange(0, ROWS)[:, None]
+    PIECE: tl.constexpr = 16
+    LANES: tl.constexpr = COLUMNS // PIECE
+    program, tiles_across = tl.program_id(0).to(tl.uint32), tl.cdiv(columns, COLUMNS).to(tl.uint32)
+    down, across = (program // tiles_across).to(tl.int64), (program % tiles_across).to(tl.int32)
+    piece = tl.arange(0, ROWS * LANES)[:, None]
+    row, first = down * ROWS + piece // LANES, across * COLUMNS + piece % LANES * PIECE
+    end = tl.where(row < rows, columns, 0)
     follow_previous_kernel(HOPPER)
-    tile = _load_tile(x, x_row, x_column, row, across * COLUMNS, rows, columns, COLUMNS)
+    tile = load_run(x + row * x_row, x_column, first, PIECE, end, 0)
+    if HOPPER and PER_BYTE == 2:  # FP4 takes so long to encode that memory would stand idle
+        run = tl.arange(0, ROWS * LANES // 2)[:, None] * 2 * PIECE
+        later = tl.minimum(down * ROWS + rows_ahead + run // COLUMNS, rows - 1)
+        column = tl.minimum(across * COLUMNS + run % COLUMNS, columns - 1)
+        fetch_into_cache(x + later * x_row + column.to(tl.int64) * x_column, HOPPER)
     whole = None if global_scale is None else tl.load(global_scale)
-    if IS_SQUARE:
-        scale, inverse = choose_scales(tl.max(tl.abs(tile)), whole, ELEMENT, SCALE, POWER_OF_TWO)
-        codes = encode(tile, inverse, ELEMENT)
-        tl.store(scales + down * scales_row + across.to(tl.int64) * scales_column, scale)
-    else:
-        codes, scale = quantize_tile(tile, whole, BLOCK, ELEMENT, SCALE, POWER_OF_TWO)
-        first, blocks = across * (COLUMNS // BLOCK), tl.cdiv(columns, BLOCK)
-        _store(scales, scales_row, scales_column, row, first, scale, rows, blocks)
-    first = across * (COLUMNS // PER_BYTE)
-    _store(values, values_row, values_column, row, first, codes, rows, columns // PER_BYTE)
+    amax = maximum(tl.abs(tile), tile.numel if IS_SQUARE else BLOCK)
+    scale, inverse = choose_scales(amax, whole, ELEMENT, SCALE, POWER_OF_TWO)
+    byte = first // PER_BYTE + tl.arange(0, PIECE // PER_BYTE)
+    values += row * values_row + byte.to(tl.int64) * values_column
+    tl.store(values, encode(tile, inverse, ELEMENT), byte < end // PER_BYTE)
+    scales += (down if IS_SQUARE else row) * scales_row
+    leads = (piece == 0 if IS_SQUARE else first % BLOCK == 0) & (first < end)
+    tl.store(scales + (first // BLOCK).to(tl.int64) * scales_column, scale, leads)
 
 
 @triton.jit

@@ -5,6 +5,7 @@ import triton
 import triton.language as tl
 
 from infercts.kernels.hopper import follow_previous_kernel
+from infercts.kernels.pieces_kernel import load_run, locate_threads, maximum
 from infercts.kernels.tokenwise.tile_kernel import at, locate
 
 
@@ -49,33 +50,32 @@ def store_packed(
     """A key has e4m3 columns, a power-of-two scale for each group of them, and 64 bf16 columns."""
     QUANTIZED: tl.constexpr = 448 if V4 else 512
     GROUP: tl.constexpr = 64 if V4 else 128
-    GROUPS: tl.constexpr = 512 // GROUP
+    PIECE: tl.constexpr = 16
     LEAST_EXPONENT: tl.constexpr = 127 - (22 if V4 else 13)  # the floors of vLLM's writers
+    token, first = locate_threads(TOKENS * 512 // PIECE, 512, PIECE)
+    exists, token = token < tokens, tl.minimum(token, tokens - 1)
     follow_previous_kernel(HOPPER)
-    token = tl.program_id(0).to(tl.int64) * TOKENS + tl.arange(0, TOKENS)
-    column, tail_column = tl.arange(0, 512)[None, :], tl.arange(0, 64)[None, :]
-    slot = tl.load(slots + token * slots_stride, token < tokens, other=-1)[:, None]
-    x, exists = (x + token * x_strides[0])[:, None], (token < tokens)[:, None]
-    in_body = exists & (column < QUANTIZED)
-    body = tl.load(x + column.to(tl.int64) * x_strides[1], in_body, other=0.0)
-    tail = tl.load(x + (QUANTIZED + tail_column).to(tl.int64) * x_strides[1], exists)
+    slot, x = tl.load(slots + token * slots_stride), x + token * x_strides[0]
+    body = load_run(x, x_strides[1], first, PIECE, QUANTIZED, 0)
+    tail_column = first // 8 + tl.arange(0, PIECE // 8)
+    tail = tl.load(x + (QUANTIZED + tail_column).to(tl.int64) * x_strides[1])
 
-    body = body.to(tl.float32).reshape(TOKENS, GROUPS, GROUP)
-    largest = tl.max(tl.abs(body), 2).to(tl.int32, bitcast=True)
+    largest = maximum(tl.abs(body), GROUP).to(tl.int32, bitcast=True)
     # 448 is 1.75 * 2^8, and a significand above 1.75 carries into the exponent.
     exponent = tl.maximum(((largest + 0x1FFFFF) >> 23) - 8, LEAST_EXPONENT)
     inverse = ((254 - exponent) << 23).to(tl.float32, bitcast=True)
-    codes = (body * inverse[:, :, None]).to(tl.float8e4nv).to(tl.uint8, bitcast=True)
+    codes = (body * inverse).to(tl.float8e4nv).to(tl.uint8, bitcast=True)
 
-    page, entry, is_real = cache + slot // page_size * page_stride, slot % page_size, slot >= 0
-    group = tl.arange(0, GROUPS)[None, :]
+    page, entry = cache + slot // page_size * page_stride, slot % page_size
+    is_real, group = exists & (slot >= 0), first // GROUP
+    has_scale = is_real & (first % GROUP == 0)
     if V4:
         key = page + entry * 576
         tail_bytes = key + 448
-        tl.store(page + page_size * 576 + entry * 8 + group, exponent.to(tl.uint8), is_real)
+        tl.store(page + page_size * 576 + entry * 8 + group, exponent.to(tl.uint8), has_scale)
     else:
         key = page + entry * 656
         tail_bytes = key + 528
-        tl.store((key + 512).to(tl.pointer_type(tl.int32)) + group, exponent << 23, is_real)
+        tl.store((key + 512).to(tl.pointer_type(tl.int32)) + group, exponent << 23, has_scale)
     tl.store(tail_bytes.to(tl.pointer_type(tl.bfloat16)) + tail_column, tail, is_real)
-    tl.store(key + column, codes.reshape(TOKENS, 512), is_real & in_body)
+    tl.store(key + first + tl.arange(0, PIECE), codes, is_real & (first < QUANTIZED))
