@@ -69,10 +69,11 @@ def unpack_pairs(words, scales, TINY: tl.constexpr = False):
     )
 
 
-# The sums of `_to_e2m1` in bf16, with 2^7 as the rounder. Word n holds elements n and n + 4.
+# A code is the least of 7, 2|x|, |x| + 2 and |x| / 2 + 4. In a sum with 2^7 (0x4300), the bf16
+# adder rounds each. Word n holds elements n and n + 4.
 _PACK = tl.constexpr(
     "{ .reg .b32 w<4>, k, size, slope, code, line;"
-    f"mov.b32 $0, {-0x43004300 * 0x1111 % 2**32};"  # takes the rounders off again
+    f"mov.b32 $0, {-0x43004300 * 0x1111 % 2**32};"  # takes each 2^7 off again
     + "".join(
         f"cvt.rn.bf16x2.f32 w{n}, ${first + 2}, ${first}; abs.bf16x2 size, w{n};"
         f"prmt.b32 slope, ${9 + n // 2}, ${11 + n // 2}, 0x7632; mov.b32 code, 0x43074307;"

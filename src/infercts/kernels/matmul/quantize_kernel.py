@@ -25,18 +25,20 @@ def quantize_blocks(
     PER_BYTE: tl.constexpr = 2 if tl.uint8 == ELEMENT else 1
     PIECE: tl.constexpr = 16
     LANES: tl.constexpr = COLUMNS // PIECE
-    program, tiles_across = tl.program_id(0).to(tl.uint32), tl.cdiv(columns, COLUMNS).to(tl.uint32)
+    program = tl.program_id(0).to(tl.uint32)  # a signed division takes longer
+    tiles_across = tl.cast(tl.cdiv(columns, COLUMNS), tl.uint32)
     down, across = (program // tiles_across).to(tl.int64), (program % tiles_across).to(tl.int32)
     piece = tl.arange(0, ROWS * LANES)[:, None]
     row, first = down * ROWS + piece // LANES, across * COLUMNS + piece % LANES * PIECE
     end = tl.where(row < rows, columns, 0)
     follow_previous_kernel(HOPPER)
     tile = load_run(x + row * x_row, x_column, first, PIECE, end, 0)
-    if HOPPER and PER_BYTE == 2:  # FP4 takes so long to encode that memory would stand idle
+    later = down * ROWS + rows_ahead
+    # FP4 takes so long to encode that memory would stand idle.
+    if HOPPER and PER_BYTE == 2 and later + ROWS <= rows:
         run = tl.arange(0, ROWS * LANES // 2)[:, None] * 2 * PIECE
-        later = tl.minimum(down * ROWS + rows_ahead + run // COLUMNS, rows - 1)
-        column = tl.minimum(across * COLUMNS + run % COLUMNS, columns - 1)
-        fetch_into_cache(x + later * x_row + column.to(tl.int64) * x_column, HOPPER)
+        column = tl.minimum(across * COLUMNS + run % COLUMNS, columns - 1).to(tl.int64)
+        fetch_into_cache(x + (later + run // COLUMNS) * x_row + column * x_column, HOPPER)
     whole = None if global_scale is None else tl.load(global_scale)
     amax = maximum(tl.abs(tile), tile.numel if IS_SQUARE else BLOCK)
     scale, inverse = choose_scales(amax, whole, ELEMENT, SCALE, POWER_OF_TWO)
