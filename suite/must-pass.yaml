@@ -1,6 +1,6 @@
 # Written by `pytest --pin-must-pass`.
 format: 1
-version: 30
+version: 32
 portable:
 - suite/attention/test_crossings.py::test_feature[bfloat16-bare-decode]
 - suite/attention/test_crossings.py::test_feature[bfloat16-bare-prefill]
@@ -463,6 +463,7 @@ portable:
 - suite/attention/test_share_policy.py::test_shares_fill_the_card_once[only-the-chunk-counts]
 - suite/attention/test_share_policy.py::test_shares_fill_the_card_once[only-the-window-counts]
 - suite/attention/test_share_policy.py::test_shares_fill_the_card_once[prefill-over-a-context]
+- suite/attention/test_share_policy.py::test_shares_fill_the_card_once[three-programs-a-unit]
 - suite/attention/test_share_policy.py::test_shares_fill_the_card_once[two-shares]
 - suite/attention/test_share_policy.py::test_shares_fill_the_card_once[two-tiles-a-share]
 - suite/common/test_crossings.py::test_crossing[add_rms_norm-000]

@@ -11,11 +11,13 @@ from suite.naming import named
 pytestmark = pytest.mark.attention
 
 
-def plan_for(requests=1, new=1, keys=2**17, heads=(8, 1), window=None, chunk=None, target="sm90"):
+def plan_for(
+    requests=1, new=1, keys=2**17, heads=(8, 1), window=None, chunk=None, target="sm90", size=128
+):
     def empty(shape, dtype=torch.bfloat16):
         return torch.empty(shape, dtype=dtype, device="meta")
 
-    q, cache = empty((requests * new, heads[0], 128)), empty((1, 16, heads[1], 128))
+    q, cache = empty((requests * new, heads[0], size)), empty((1, 16, heads[1], size))
     indices = (empty(shape, torch.int32) for shape in (requests + 1, requests, (requests, 1)))
     batch, scoring = AttentionBatch(*indices, new, keys), Scoring(1.0, window, chunk=chunk)
     return plan_shares(q, cache, cache, batch, scoring, target_named(target), empty)
@@ -24,17 +26,18 @@ def plan_for(requests=1, new=1, keys=2**17, heads=(8, 1), window=None, chunk=Non
 @named(
     "example",
     {
-        "fills-132-units-twice": ({}, 264),
-        "heads-divide-the-card": ({"heads": (32, 8)}, 33),
+        "fills-132-units-twice": ({"size": 64}, 264),
+        "three-programs-a-unit": ({}, 3 * 132),
+        "heads-divide-the-card": ({"heads": (32, 8)}, 49),
         "large-blocks-fill-it-once": ({"heads": (128, 1), "new": 3}, 132),
-        "any-count-of-requests": ({"requests": 1024}, 264),
-        "two-tiles-a-share": ({"requests": 3, "keys": 257}, 6),
-        "only-the-window-counts": ({"window": 1023, "new": 2}, 5),
-        "two-shares": ({"heads": (132, 132)}, 2),
-        "longest-verify": ({"heads": (1, 1), "new": 16}, 264),
+        "any-count-of-requests": ({"requests": 1024}, 3 * 132),
+        "two-tiles-a-share": ({"requests": 3, "keys": 257}, 9),
+        "only-the-window-counts": ({"window": 1023, "new": 2}, 9),
+        "two-shares": ({"heads": (132, 132), "size": 64}, 2),
+        "longest-verify": ({"heads": (1, 1), "new": 16}, 3 * 132),
         "prefill-over-a-context": ({"new": 17}, 132),
         "many-prefills": ({"requests": 2, "new": 4096, "keys": 4096}, 2 * 132),  # two rounds
-        "only-the-chunk-counts": ({"chunk": 1024}, 5),
+        "only-the-chunk-counts": ({"chunk": 1024}, 9),
     },
 )
 def test_shares_fill_the_card_once(example):

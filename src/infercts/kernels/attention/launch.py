@@ -49,6 +49,8 @@ def paged_attention(
         return
 
     tiles = tiles_for(q, k_cache, v_cache, batch, plan.target)
+    if plan.shares and tiles.for_shares:
+        tiles = tiles.for_shares
     request_rows, all_rows = request_tokens * group, tokens * group
     one_block_each = request_rows <= tiles.rows
     if plan.shares:

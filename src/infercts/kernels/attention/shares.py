@@ -9,7 +9,7 @@ from torch import Tensor
 
 from infercts.kernels.arguments import ceil_div
 from infercts.kernels.attention.plan import Plan, Scratch
-from infercts.kernels.attention.tiles import block_tokens, tiles_for
+from infercts.kernels.attention.tiles import Tiles, block_tokens, tiles_for
 from infercts.protocol import AttentionBatch, Scoring
 from infercts.targets import Target
 
@@ -38,16 +38,20 @@ def plan_shares(
     blocks = ceil_div(longest_query * (heads // kv_heads), tiles.rows)
     reach = min(n for n in (scoring.window, scoring.chunk, batch.max_seq_len) if n is not None)
     keys = min(batch.max_seq_len, reach + longest_query)
-    block_shares = ceil_div(keys, tiles.keys * _LEAST_SHARE)
     # A decode's tiles wait for memory and a prefill's do not. With two shares for each program,
     # those that finish early take more.
     rounds = 2 if tiles.slots and requests > 1 and blocks > 1 else 1
-    filling = rounds * target.compute_units * tiles.programs_per_unit // kv_heads
-    shares = min(filling, requests * blocks * block_shares)
+
+    def count_shares(tiles: Tiles) -> int:
+        filling = rounds * target.compute_units * tiles.programs_per_unit // kv_heads
+        return min(filling, requests * blocks * ceil_div(keys, tiles.keys * _LEAST_SHARE))
+
+    shares, is_short = count_shares(tiles), keys <= tiles.keys * _LEAST_SHARE
     # See `measure` for the blocks that stay off the line.
     is_lone_prefill = requests == 1 and blocks > 1 and (blocks >= 2 * shares or keys < 2 * tokens)
-    if min(shares, block_shares) < 2 or requests > MOST_REQUESTS or is_lone_prefill:
+    if shares < 2 or is_short or requests > MOST_REQUESTS or is_lone_prefill:
         return Plan(target, tickets=tickets)
+    shares = count_shares(tiles.for_shares or tiles)
     rows = block_tokens(longest_query, heads // kv_heads)
     scratch = Scratch.allocate(allocator, rows, heads, 2 * shares, v_size)
     return Plan(target, scratch, shares, tickets, rounds)

@@ -46,6 +46,7 @@ class Tiles:
     fetchers: int = 4  # its warps that copy
     pairs: bool = False  # whether fp8 values are read two at a time
     registers: int | None = None  # the most for a thread, on Hopper
+    for_shares: "Tiles | None" = None  # if other tiles suit a step that is cut into shares
 
 
 def block_tokens(longest_query: int, group: int) -> int:
@@ -90,7 +91,8 @@ def _for_hopper(tiles: Tiles, request_rows: int, is_fp8: bool, shared_bytes: int
         )
     if request_rows <= MIN_DOT and k_width == v_width == 128:
         # Three programs with small tiles begin sooner than two with large ones.
-        return replace(tiles, keys=64, programs_per_unit=3, registers=168)
+        small = replace(tiles, keys=64, programs_per_unit=3, registers=168)
+        return replace(tiles, for_shares=small)
     if request_rows <= MIN_DOT or v_width < SLAB or max(k_width, v_width) > 256:
         return tiles
     rows = _WARPGROUP_ROWS if request_rows <= _WARPGROUP_ROWS else _MOST_ROWS
