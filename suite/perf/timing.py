@@ -19,16 +19,18 @@ class Timing(NamedTuple):
     noise: float  # their interquartile range
 
 
-@cache
-def _use_two_streams():
-    """Puts the process in the state that it would otherwise reach between two timings.
+_side_stream = cache(torch.cuda.Stream)
 
-    Once it has launched enough on two streams, NVIDIA's driver takes 0.3 to 0.6 µs more for each
-    short kernel of a graph, for good. The fourth capture is enough, since torch captures on a
-    stream of its own. See https://github.com/pytorch/pytorch/issues/161104.
+
+def _use_two_streams():
+    """Puts the card in the state that it might otherwise reach between two timings.
+
+    Once a process has launched enough on two streams, each short kernel of a graph takes about
+    0.3 µs longer, until another process has used the card. Four captures are enough, since torch
+    captures on a stream of its own. See https://github.com/pytorch/pytorch/issues/161104.
     """
     value = torch.ones(1, device="cuda")
-    for stream in torch.cuda.current_stream(), torch.cuda.Stream():
+    for stream in torch.cuda.current_stream(), _side_stream():
         with torch.cuda.stream(stream):
             for _ in range(_LAUNCHES_OF_A_USED_STREAM):
                 value.neg_()
@@ -52,7 +54,6 @@ def time_launches(launches, *, captured=True):
     def replay():
         return [launch() for launch in launches]
 
-    _use_two_streams()
     if captured:
         graph = torch.cuda.CUDAGraph()
         with torch.cuda.graph(graph):
@@ -60,6 +61,7 @@ def time_launches(launches, *, captured=True):
         replay = graph.replay
     flush, times = torch.ones(_FLUSH_BYTES // 4, device="cuda"), []
     _settle(flush)
+    _use_two_streams()
     enough = time.perf_counter() + _ENOUGH_SECONDS
     while len(times) < (_WARM_UPS + _REPLAYS if time.perf_counter() < enough else _LEAST_REPLAYS):
         start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))

@@ -323,7 +323,11 @@ print(*(time_launches(launches).microseconds for _ in range(6)))
 
 @pytest.mark.silicon
 @pytest.mark.perf
-def test_time_does_not_depend_on_how_many_were_taken_before_it(rig, pytestconfig):
+def test_time_does_not_depend_on_earlier_timings_or_other_processes(rig, pytestconfig):
+    launches = [torch.ones(1, device="cuda").neg_] * 32
+    launches[0]()
+    before = time_launches(launches).microseconds
     command = sys.executable, "-c", _TIMES_OF_A_NEW_PROCESS
-    times = subprocess.check_output(command, cwd=pytestconfig.rootpath, text=True).split()
-    assert [*map(float, times)] == pytest.approx([float(times[-1])] * 6, rel=0.05)
+    others = subprocess.check_output(command, cwd=pytestconfig.rootpath, text=True).split()
+    after = time_launches(launches).microseconds
+    assert [*map(float, others), after] == pytest.approx([before] * 7, rel=0.05)
