@@ -328,6 +328,7 @@ def test_time_does_not_depend_on_earlier_timings_or_other_processes(rig, pytestc
     launches[0]()
     before = time_launches(launches).microseconds
     command = sys.executable, "-c", _TIMES_OF_A_NEW_PROCESS
-    others = subprocess.check_output(command, cwd=pytestconfig.rootpath, text=True).split()
-    after = time_launches(launches).microseconds
-    assert [*map(float, others), after] == pytest.approx([before] * 7, rel=0.05)
+    printed = subprocess.check_output(command, cwd=pytestconfig.rootpath, text=True)
+    assert time_launches(launches).microseconds == pytest.approx(before, rel=0.05)
+    first, *later = map(float, printed.split())  # of another tensor, so not comparable with ours
+    assert later == pytest.approx([first] * 5, rel=0.05)
