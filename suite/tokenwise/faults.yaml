@@ -10,7 +10,8 @@ faults:
 - name: store-encodes-fnuz-into-an-e4m3fn-cache
   source: https://github.com/ROCm/aiter/pull/4102
   file: &store kernels/tokenwise/store_kernel.py
-  edits: {"-MOST, MOST)": "-240, 240).to(tl.float8e4b8).to(cache.dtype.element_ty, bitcast=True)"}
+  # NVIDIA has no fnuz type. A value's code in it is the e4m3fn code of twice that value.
+  edits: {"tl.clamp(x.to(tl.float32),": "tl.clamp(2 * x.to(tl.float32),"}
 - name: padding-token-stored-in-the-last-slot
   source: https://github.com/vllm-project/vllm/issues/43810
   file: &plain backends/plain/tokenwise.py
