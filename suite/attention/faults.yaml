@@ -42,11 +42,11 @@ faults:
 - name: merge-reads-unwritten-partials
   source: https://github.com/ROCm/aiter/pull/3069
   file: &attend kernels/attention/attend_kernel.py
-  edits: {"1, total, mask_row,": "1, total, mask_row & (first_key < end_key),"}
+  edits: {"1, total, mask_row,": "1, total, mask_row & (exp_sum > 0),"}
 - name: empty-split-enters-the-merge
   source: https://github.com/ROCm/aiter/pull/3641
   file: *attend
-  edits: {"offs_part, maximum, mask": "offs_part, tl.where(first_key < end_key, maximum, 0.0), mask"}
+  edits: {"offs_part, maximum, mask": "offs_part, tl.where(exp_sum > 0, maximum, 0.0), mask"}
 - name: scratch-sized-by-requests
   source: https://github.com/vllm-project/vllm/pull/52879
   file: kernels/attention/plan.py
@@ -112,7 +112,7 @@ faults:
   edits: {"has_sinks, head)": "has_sinks, head) + tl.log(parts.to(tl.float32))"}
 - name: v-descale-taken-from-k
   file: *attend
-  edits: {"total *= tl.load(v_descale)": "total *= tl.load(k_descale)"}
+  edits: {"has_sinks, v_descale),": "has_sinks, k_descale),"}
 - name: scale-assumed
   file: kernels/attention/launch.py
   edits: {"float(scoring.scale),": "k_size**-0.5,"}
