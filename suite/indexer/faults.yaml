@@ -67,7 +67,7 @@ faults:
   edits: {"0x7FFFFF": "0x800000"}
 - name: least-scale-too-large
   file: *formats
-  edits: {"+ 127, 1)": "+ 127, 100)"}
+  edits: {"LEAST: tl.constexpr = 1)": "LEAST: tl.constexpr = 100)"}
 - name: rope-not-rounded-to-bf16
   file: *quantize
   edits: {"amax = _to_bf16(amax)": "pass", "_to_bf16(x) if VIA_BF16 else x": "x"}
@@ -140,11 +140,11 @@ faults:
 
 - name: fp8-scale-not-a-power-of-two
   file: *quantize
-  edits: {"scale = (exponent << 23).to(tl.float32, bitcast=True)": "scale = amax / 448\n    inverse = 1 / scale"}
+  edits: {"return encode(x, inverse, TYPE), scale": "return encode(x, 448 / amax, TYPE), amax / 448"}
   only: &fp8 [indexer/test_fp8.py]
 - name: fp8-scale-rounds-up-at-exactly-448
   file: *quantize
-  edits: {"0x1FFFFF": "0x200000"}
+  edits: {"448.0": "447.99997"}
   only: *fp8
 - name: fp8-scale-has-no-floor
   file: *quantize

@@ -37,7 +37,7 @@ faults:
   edits: {"-MOST, MOST)": "-MOST, MOST)\n        x = tl.where(tl.abs(x) < 0.0078125, 0.0, x)"}
 - name: packed-scale-doubles-at-448
   file: *store
-  edits: {"0x1FFFFF": "0x200000"}
+  edits: {"448.0": "447.99997"}
 - name: v4-scales-follow-a-page-of-64
   file: *store
   edits: {"page + page_size * 576": "page + tl.minimum(page_size, 32) * 576"}

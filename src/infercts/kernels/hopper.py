@@ -93,7 +93,7 @@ _PACK = tl.constexpr(
 
 @triton.jit
 def pack_pairs(even, odd, inverses):
-    """e2m1 bytes of fp32 values, rounded to bf16 and then times powers of two.
+    """e2m1 bytes of finite fp32 values, rounded to bf16 and then times powers of two.
 
     bf16 holds all of those exactly, so two go to an instruction.
     """

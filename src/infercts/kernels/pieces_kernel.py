@@ -47,6 +47,11 @@ def load_run(
 
 
 @triton.jit
+def split_pairs(x):
+    return x.reshape(x.shape[:-1] + [x.shape[-1] // 2, 2]).split()  # noqa: RUF005
+
+
+@triton.jit
 def total(x, SIZE: tl.constexpr):
     """For each thread, the sum of the SIZE elements that its piece is among."""
     lanes = tl.sum(x, 1).reshape(x.numel // SIZE, SIZE // x.shape[1])

@@ -77,10 +77,10 @@ def _recurrent_tiles(keys: int, v: Tensor, state: Tensor, batch: SlotBatch) -> d
     size = state.element_size()
     if batch.has_state is not None:  # with more, keys of 256 spill
         warps, elements, tokens = 1, 2048 // size, 4
-    else:
-        # A program needs 4 KiB of state to keep an H200's memory busy. A verify step is bound by
-        # instructions, and more rows share a token's norms and gates.
-        warps, elements, tokens = 1 if batch.accepted is None and size == 4 else 2, 1024, 2
+    elif batch.accepted is None:  # a program needs 4 KiB of state to keep an H200's memory busy
+        warps, elements, tokens = 4 // size, 1024, 2
+    else:  # a verify step is bound by instructions, and more rows share a token's norms and gates
+        warps, elements, tokens = 2, 1024, 2
     return {
         "ROWS": warps * elements // keys, "LANES": warps * max(1, _WARP_LOAD // (keys * size)),
         "TOKENS": tokens, "num_warps": warps, "first_wave": _RESIDENT_WARPS // warps,

@@ -9,7 +9,7 @@ import triton
 import triton.language as tl
 
 from infercts.kernels.indexer.page_kernel import value_offset
-from infercts.kernels.pieces_kernel import even_column, load_run
+from infercts.kernels.pieces_kernel import even_column, load_run, split_pairs
 
 
 @triton.jit
@@ -21,11 +21,6 @@ def load_piece(row, stride, first, PIECE: tl.constexpr, APART: tl.constexpr):
         even = load_run(row, stride, first // 2, PIECE // 2, APART=APART)
         x = tl.interleave(even, load_run(odd_row, stride, first // 2, PIECE // 2, APART=APART))
     return x
-
-
-@triton.jit
-def split_pairs(x):
-    return x.reshape(x.shape[0], x.shape[1] // 2, 2).split()
 
 
 @triton.jit

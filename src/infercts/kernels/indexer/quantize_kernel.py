@@ -9,9 +9,9 @@ import triton.language as tl
 
 from infercts.kernels.hopper import fetch_into_cache, follow_previous_kernel, pack_pairs
 from infercts.kernels.indexer.page_kernel import scale_offset, value_offset
-from infercts.kernels.indexer.pairs_kernel import load_piece, split_pairs, store_piece
-from infercts.kernels.matmul.formats_kernel import choose_scales, encode
-from infercts.kernels.pieces_kernel import load_run, locate_threads, maximum, total
+from infercts.kernels.indexer.pairs_kernel import load_piece, store_piece
+from infercts.kernels.matmul.formats_kernel import choose_scales, encode, power_above
+from infercts.kernels.pieces_kernel import load_run, locate_threads, maximum, split_pairs, total
 
 
 @triton.jit
@@ -36,11 +36,7 @@ def _to_mxfp4(x, VIA_BF16: tl.constexpr, HOPPER: tl.constexpr):
 def _to_fp8(x, SIZE: tl.constexpr, TYPE: tl.constexpr):
     """Values under one scale for each vector, and that scale."""
     amax = tl.maximum(maximum(tl.abs(x), SIZE), 1e-4)
-    # The limit is 1.75 times a power of two, so a larger significand carries into the exponent.
-    LIMIT_EXPONENT: tl.constexpr = 8 if TYPE.is_fp8e4nv() else 7
-    exponent = ((amax.to(tl.int32, bitcast=True) + 0x1FFFFF) >> 23) - LIMIT_EXPONENT
-    inverse = ((254 - exponent) << 23).to(tl.float32, bitcast=True)
-    scale = (exponent << 23).to(tl.float32, bitcast=True)
+    _, scale, inverse = power_above(amax, 448.0 if TYPE.is_fp8e4nv() else 224.0)
     return encode(x, inverse, TYPE), scale
 
 

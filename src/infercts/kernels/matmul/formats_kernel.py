@@ -4,6 +4,8 @@
 import triton
 import triton.language as tl
 
+from infercts.kernels.pieces_kernel import split_pairs
+
 LEAST_AMAX = tl.constexpr(1e-10)
 
 
@@ -40,10 +42,14 @@ def unpack(values, scales, DTYPE: tl.constexpr):
 
 
 @triton.jit
-def _exponent_above(amax, LIMIT: tl.constexpr):
-    """As e8m0: the least power of two that is amax / LIMIT or more. The bits make it exact."""
+def power_above(amax, LIMIT: tl.constexpr, LEAST: tl.constexpr = 1):
+    """The least power of two that is amax / LIMIT or more: in e8m0, in fp32, and its inverse.
+
+    The bits make it exact. LEAST is in e8m0.
+    """
     limit = tl.full([], LIMIT, tl.float32).to(tl.int32, bitcast=True)
-    return tl.maximum((amax.to(tl.int32, bitcast=True) - limit + 0x7FFFFF >> 23) + 127, 1)
+    exponent = tl.maximum((amax.to(tl.int32, bitcast=True) - limit + 0x7FFFFF >> 23) + 127, LEAST)
+    return exponent.to(tl.uint8), _from_e8m0(exponent), _from_e8m0(254 - exponent)
 
 
 @triton.constexpr_function
@@ -61,15 +67,13 @@ def choose_scales(
     """
     LIMIT: tl.constexpr = largest(ELEMENT)
     if tl.uint8 == SCALE:
-        exponents = _exponent_above(amax, LIMIT)
-        scales, inverses = exponents.to(tl.uint8), _from_e8m0(254 - exponents)
+        scales, _, inverses = power_above(amax, LIMIT)
     elif tl.float8e4nv == SCALE:
         scales = tl.minimum(amax * tl.div_rn(1.0, LIMIT * global_scale), 448.0).to(SCALE)
         divisors = scales.to(tl.float32) * global_scale
         inverses = tl.where(divisors > 0, 1.0 / divisors, 0.0)
     elif POWER_OF_TWO:
-        exponents = _exponent_above(tl.maximum(amax, LEAST_AMAX), LIMIT)
-        scales, inverses = _from_e8m0(exponents), _from_e8m0(254 - exponents)
+        _, scales, inverses = power_above(tl.maximum(amax, LEAST_AMAX), LIMIT)
     else:
         scales = tl.maximum(amax, LEAST_AMAX) * (1.0 / LIMIT)
         inverses = 1.0 / scales
@@ -94,7 +98,7 @@ def encode(x, inverses, ELEMENT: tl.constexpr):
     which must be in range, as it is under `choose_scales`.
     """
     if tl.uint8 == ELEMENT:
-        even, odd = _by_block(_to_e2m1(x, inverses), x.shape[-1] // 2).split()
+        even, odd = split_pairs(_to_e2m1(x, inverses))
         values = (even + odd * 16).to(tl.uint8)
     else:
         values = (x * inverses).to(ELEMENT)

@@ -51,7 +51,7 @@ def quantize_blocks(
 
 
 @triton.jit
-def _load_run(x, stride, first, columns, COLUMNS: tl.constexpr):
+def _load_columns(x, stride, first, columns, COLUMNS: tl.constexpr):
     column = first + tl.arange(0, COLUMNS)
     return tl.load(x + column.to(tl.int64) * stride, column < columns, other=0).to(tl.float32)
 
@@ -74,7 +74,7 @@ def quantize_rows(
     else:
         amax = tl.zeros([COLUMNS], tl.float32)
         for first in range(0, columns, COLUMNS):
-            amax = tl.maximum(amax, tl.abs(_load_run(x, x_column, first, columns, COLUMNS)))
+            amax = tl.maximum(amax, tl.abs(_load_columns(x, x_column, first, columns, COLUMNS)))
         scale, inverse = choose_scales(tl.max(amax), None, ELEMENT, tl.float32, POWER_OF_TWO)
         if PASS == "measure":
             tl.atomic_max(scales, scale, sem="relaxed")
@@ -82,7 +82,7 @@ def quantize_rows(
             tl.store(scales, scale)
     if PASS != "measure":
         for first in range(0, columns, COLUMNS):
-            run = _load_run(x, x_column, first, columns, COLUMNS) * inverse
+            run = _load_columns(x, x_column, first, columns, COLUMNS) * inverse
             codes = tl.clamp(run, -largest(ELEMENT), largest(ELEMENT)).to(ELEMENT)
             column = first + tl.arange(0, COLUMNS)
             tl.store(values + column.to(tl.int64) * values_column, codes, column < columns)

@@ -5,6 +5,7 @@ import triton
 import triton.language as tl
 
 from infercts.kernels.hopper import follow_previous_kernel
+from infercts.kernels.matmul.formats_kernel import power_above
 from infercts.kernels.pieces_kernel import load_run, locate_threads, maximum
 from infercts.kernels.tokenwise.tile_kernel import at, locate
 
@@ -60,10 +61,7 @@ def store_packed(
     tail_column = first // 8 + tl.arange(0, PIECE // 8)
     tail = tl.load(x + (QUANTIZED + tail_column).to(tl.int64) * x_strides[1])
 
-    largest = maximum(tl.abs(body), GROUP).to(tl.int32, bitcast=True)
-    # 448 is 1.75 * 2^8, and a significand above 1.75 carries into the exponent.
-    exponent = tl.maximum(((largest + 0x1FFFFF) >> 23) - 8, LEAST_EXPONENT)
-    inverse = ((254 - exponent) << 23).to(tl.float32, bitcast=True)
+    exponent, scale, inverse = power_above(maximum(tl.abs(body), GROUP), 448.0, LEAST_EXPONENT)
     codes = (body * inverse).to(tl.float8e4nv).to(tl.uint8, bitcast=True)
 
     page, entry = cache + slot // page_size * page_stride, slot % page_size
@@ -72,10 +70,10 @@ def store_packed(
     if V4:
         key = page + entry * 576
         tail_bytes = key + 448
-        tl.store(page + page_size * 576 + entry * 8 + group, exponent.to(tl.uint8), has_scale)
+        tl.store(page + page_size * 576 + entry * 8 + group, exponent, has_scale)
     else:
         key = page + entry * 656
         tail_bytes = key + 528
-        tl.store((key + 512).to(tl.pointer_type(tl.int32)) + group, exponent << 23, has_scale)
+        tl.store((key + 512).to(tl.pointer_type(tl.float32)) + group, scale, has_scale)
     tl.store(tail_bytes.to(tl.pointer_type(tl.bfloat16)) + tail_column, tail, is_real)
     tl.store(key + first + tl.arange(0, PIECE), codes, is_real & (first < QUANTIZED))
