@@ -26,15 +26,17 @@ def plan_for(
 @named(
     "example",
     {
-        "fills-132-units-twice": ({"size": 64}, 264),
-        "three-programs-a-unit": ({}, 3 * 132),
+        "fills-132-units-twice": ({}, 264),
+        "three-programs-a-unit": ({"requests": 4}, 3 * 132),
+        "most-small-shares-of-a-request": ({"keys": 2**14}, 128),
+        "large-tiles-beyond-that": ({"keys": 2**14 + 1}, 65),
         "heads-divide-the-card": ({"heads": (32, 8)}, 49),
         "large-blocks-fill-it-once": ({"heads": (128, 1), "new": 3}, 132),
         "any-count-of-requests": ({"requests": 1024}, 3 * 132),
         "two-tiles-a-share": ({"requests": 3, "keys": 257}, 9),
         "only-the-window-counts": ({"window": 1023, "new": 2}, 9),
         "two-shares": ({"heads": (132, 132), "size": 64}, 2),
-        "longest-verify": ({"heads": (1, 1), "new": 16}, 3 * 132),
+        "longest-verify": ({"heads": (1, 1), "new": 16}, 264),
         "prefill-over-a-context": ({"new": 17}, 132),
         "many-prefills": ({"requests": 2, "new": 4096, "keys": 4096}, 2 * 132),  # two rounds
         "only-the-chunk-counts": ({"chunk": 1024}, 9),

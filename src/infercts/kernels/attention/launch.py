@@ -48,9 +48,7 @@ def paged_attention(
     if request_tokens == 0 or requests == 0:
         return
 
-    tiles = tiles_for(q, k_cache, v_cache, batch, plan.target)
-    if plan.shares and tiles.for_shares:
-        tiles = tiles.for_shares
+    tiles = tiles_for(q, k_cache, v_cache, batch, plan.target, plan.small_tiles)
     request_rows, all_rows = request_tokens * group, tokens * group
     one_block_each = request_rows <= tiles.rows
     if plan.shares:

@@ -66,6 +66,7 @@ class Plan:
     # int32 [1], from which programs draw further jobs. It is 0 before and after each launch.
     tickets: Tensor | None = None
     rounds: int = 1  # how many times the shares fill the card
+    small_tiles: bool = False
 
 
 def most_requests_with_64_segments(target: Target, kv_heads: int) -> int:

@@ -18,6 +18,7 @@ if TYPE_CHECKING:
 
 MOST_REQUESTS = 1024  # every program holds all their lengths
 _LEAST_SHARE = 2  # tiles; less would not pay for the merge
+_MOST_SMALL_SHARES = 128  # of a request; more cost the merge what small tiles save
 
 
 def plan_shares(
@@ -51,7 +52,9 @@ def plan_shares(
     is_lone_prefill = requests == 1 and blocks > 1 and (blocks >= 2 * shares or keys < 2 * tokens)
     if shares < 2 or is_short or requests > MOST_REQUESTS or is_lone_prefill:
         return Plan(target, tickets=tickets)
-    shares = count_shares(tiles.for_shares or tiles)
+    small_shares = count_shares(tiles_for(q, k_cache, v_cache, batch, target, small=True))
+    if small_tiles := small_shares <= _MOST_SMALL_SHARES * requests:
+        shares = small_shares
     rows = block_tokens(longest_query, heads // kv_heads)
     scratch = Scratch.allocate(allocator, rows, heads, 2 * shares, v_size)
-    return Plan(target, scratch, shares, tickets, rounds)
+    return Plan(target, scratch, shares, tickets, rounds, small_tiles)

@@ -46,7 +46,6 @@ class Tiles:
     fetchers: int = 4  # its warps that copy
     pairs: bool = False  # whether fp8 values are read two at a time
     registers: int | None = None  # the most for a thread, on Hopper
-    for_shares: "Tiles | None" = None  # if other tiles suit a step that is cut into shares
 
 
 def block_tokens(longest_query: int, group: int) -> int:
@@ -55,15 +54,17 @@ def block_tokens(longest_query: int, group: int) -> int:
 
 
 def tiles_for(
-    q: Tensor, k_cache: Tensor, v_cache: Tensor, batch: AttentionBatch, target: Target | None
-) -> Tiles:
+    q: Tensor, k_cache: Tensor, v_cache: Tensor, batch: AttentionBatch, target: Target | None,
+    small: bool = False,
+) -> Tiles:  # fmt: skip
+    """With `small`, more programs with smaller tiles, at the shapes where those begin sooner."""
     rows = int(min(batch.max_query_len, len(q))) * (q.shape[1] // k_cache.shape[2])
     sizes, is_fp8 = (q.shape[2], v_cache.shape[3]), k_cache.element_size() == 1
     tiles = _choose(rows, *sizes, is_fp8, target)
     is_aligned = all(map(_is_aligned, (q, k_cache, v_cache)))
     if target is None or target.arch != "sm_90" or not is_aligned:
         return tiles
-    return _for_hopper(tiles, rows, is_fp8, target.shared_memory_bytes)
+    return _for_hopper(tiles, rows, is_fp8, small, target.shared_memory_bytes)
 
 
 def _is_aligned(heads: Tensor) -> bool:
@@ -74,7 +75,9 @@ def _is_aligned(heads: Tensor) -> bool:
 
 
 @cache
-def _for_hopper(tiles: Tiles, request_rows: int, is_fp8: bool, shared_bytes: int) -> Tiles:
+def _for_hopper(
+    tiles: Tiles, request_rows: int, is_fp8: bool, small: bool, shared_bytes: int
+) -> Tiles:
     k_width, v_width = ceil_div(tiles.k_main + tiles.k_tail, SLAB) * SLAB, tiles.v_width
     has_few_rows = request_rows <= _WARPGROUP_ROWS // 2
     if is_fp8 and has_few_rows:
@@ -89,10 +92,8 @@ def _for_hopper(tiles: Tiles, request_rows: int, is_fp8: bool, shared_bytes: int
         return replace(
             tiles, keys=keys, stages=stages, programs_per_unit=resident, registers=registers
         )
-    if request_rows <= MIN_DOT and k_width == v_width == 128:
-        # Three programs with small tiles begin sooner than two with large ones.
-        small = replace(tiles, keys=64, programs_per_unit=3, registers=168)
-        return replace(tiles, for_shares=small)
+    if small and request_rows <= MIN_DOT and k_width == v_width == 128:
+        return replace(tiles, keys=64, programs_per_unit=3, registers=168)
     if request_rows <= MIN_DOT or v_width < SLAB or max(k_width, v_width) > 256:
         return tiles
     rows = _WARPGROUP_ROWS if request_rows <= _WARPGROUP_ROWS else _MOST_ROWS
