@@ -1,6 +1,6 @@
 # Written by `pytest --pin-must-pass`.
 format: 1
-version: 32
+version: 33
 portable:
 - suite/attention/test_crossings.py::test_feature[bfloat16-bare-decode]
 - suite/attention/test_crossings.py::test_feature[bfloat16-bare-prefill]
@@ -458,8 +458,10 @@ portable:
 - suite/attention/test_share_policy.py::test_shares_fill_the_card_once[fills-132-units-twice]
 - suite/attention/test_share_policy.py::test_shares_fill_the_card_once[heads-divide-the-card]
 - suite/attention/test_share_policy.py::test_shares_fill_the_card_once[large-blocks-fill-it-once]
+- suite/attention/test_share_policy.py::test_shares_fill_the_card_once[large-tiles-beyond-that]
 - suite/attention/test_share_policy.py::test_shares_fill_the_card_once[longest-verify]
 - suite/attention/test_share_policy.py::test_shares_fill_the_card_once[many-prefills]
+- suite/attention/test_share_policy.py::test_shares_fill_the_card_once[most-small-shares-of-a-request]
 - suite/attention/test_share_policy.py::test_shares_fill_the_card_once[only-the-chunk-counts]
 - suite/attention/test_share_policy.py::test_shares_fill_the_card_once[only-the-window-counts]
 - suite/attention/test_share_policy.py::test_shares_fill_the_card_once[prefill-over-a-context]
