@@ -2,7 +2,6 @@
 
 import tempfile
 from concurrent.futures import ThreadPoolExecutor
-from functools import partial
 from itertools import islice
 from pathlib import Path
 
@@ -35,7 +34,7 @@ class Campaign:
         return [work(item) if runs_alone(item) else next(shared) for item in items]
 
     def try_named(self, faults):
-        trials = self._each(partial(self._try, is_named=True), faults, lambda x: x.on_gpu == _ALONE)
+        trials = self._each(self._try, faults, lambda x: x.on_gpu == _ALONE)
         for fault, trial in zip(faults, trials, strict=True):
             if trial is None:
                 raise BrokenTrial(f"the fault {fault.name} does not compile")
@@ -48,12 +47,11 @@ class Campaign:
             trials += self._pool.map(self._try, batch)
         return [trial for trial in trials if trial], trials.count(None)
 
-    def _try(self, fault, is_named=False):
+    def _try(self, fault):
         with tempfile.TemporaryDirectory(prefix="infercts-fault-") as name:
             fault.plant(folder := Path(name))
-            # That a named fault compiles is shown by the whole campaign.
-            must_compile = fault.file.endswith("_kernel.py") and not (self._smoke and is_named)
-            if must_compile and not fault.on_gpu and not compiles(folder, fault):
+            must_compile = fault.file.endswith("_kernel.py") and not fault.on_gpu
+            if must_compile and not compiles(folder, fault):
                 return None
             cases, marker, large = fault.cases, fault.marker or "not advisory", fault.large
             if self._smoke:

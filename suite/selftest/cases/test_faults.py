@@ -9,6 +9,7 @@ from suite.faults import report
 from suite.faults.campaign import Campaign
 from suite.faults.fault import Fault, named_faults
 from suite.faults.mutants import mutants
+from suite.faults.trial import BrokenTrial
 
 pytestmark = pytest.mark.selftest
 
@@ -67,6 +68,14 @@ def test_harmless_change_survives_and_a_broken_one_does_not_count():
     (trial,), not_compiled = Campaign(0, 1, lambda _: None).try_mutants(changes, 1)
     assert (trial.name, trial.catch, not_compiled) == ("harmless", None, 1)
     assert "not explained" in "".join(report.closing([], [trial], 1))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("smoke", [False, True])
+def test_named_fault_that_does_not_compile_is_no_catch(smoke):
+    broken = Fault(name="broken", file=METADATA, edits={"tl.arange(0, TOKENS)": "unknown"})
+    with pytest.raises(BrokenTrial, match="broken does not compile"):
+        Campaign(0, 1, lambda _: None, smoke).try_named([broken])
 
 
 @pytest.mark.slow
