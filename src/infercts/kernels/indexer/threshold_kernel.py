@@ -1,9 +1,9 @@
 # mypy: disable-error-code="no-untyped-def, untyped-decorator"
 """Finds the k best of a tile of scores in registers, by a search for their threshold.
 
-Each step counts the scores that reach one guess. Once only a few are lacking, the next best are
-taken one by one. That ends the search in about 7 steps on smooth scores, and bisection ends it on
-any. A place with no score holds NaN, which reaches nothing.
+Each step counts the scores that reach one guess. Once only one is lacking, the next best is taken.
+That ends the search in about 7 steps on smooth scores, and bisection ends it on any. A place with
+no score holds NaN, which reaches nothing.
 """
 
 import triton
@@ -12,7 +12,7 @@ import triton.language as tl
 from infercts.kernels.indexer import guessing
 from infercts.kernels.indexer.lanes_kernel import by_lane, count_before, count_marks, max_of_lanes
 
-_GUESSES, _MOST_TAKEN = tl.constexpr(14), tl.constexpr(3)
+_GUESSES = tl.constexpr(14)
 
 
 @triton.jit
@@ -71,7 +71,7 @@ def _search(score, k, most, population, LANES: tl.constexpr):
 
     # A guess that falls just short is nearly as good as a hit, so the aim is a little low.
     guide, steps = guessing.start(total, k - 1, most - 1, population), 0
-    while (steps < _GUESSES) & (tl.max(_lacking(bracket, most)) > _MOST_TAKEN):
+    while (steps < _GUESSES) & (tl.max(_lacking(bracket, most)) > 1):
         guess = guessing.between(bracket[0], bracket[1], guide)
         guess = tl.where((guess > bracket[0]) & (guess < bracket[1]), guess, bracket[0])
         count = count_marks(score >= guess, LANES)
@@ -79,10 +79,9 @@ def _search(score, k, most, population, LANES: tl.constexpr):
         guide, steps = guessing.learn(guide, count, k), steps + 1
 
     # Two scores at the threshold may be very close, and guesses would be slow to part them.
-    guess, lacking = bracket[1], _lacking(bracket, most)
-    for taken in range(tl.minimum(tl.max(lacking), _MOST_TAKEN)):
-        next_best = _best(tl.where(score >= guess, float("nan"), score), LANES)
-        guess = tl.where(taken < lacking, tl.maximum(next_best, bracket[0]), guess)
+    guess = bracket[1]
+    if tl.max(bracket[2]) > most:
+        guess = tl.maximum(_best(tl.where(score >= guess, float("nan"), score), LANES), bracket[0])
 
     while tl.max(((bracket[2] > most) & (_gap(bracket) > 1)).to(tl.int32)) > 0:
         guess = tl.where(bracket[2] > most, guess, bracket[0])

@@ -15,7 +15,7 @@ import triton
 import triton.language as tl
 
 from infercts.kernels.barrier import memory_barrier
-from infercts.kernels.hopper import follow_previous_kernel
+from infercts.kernels.hopper import fetch_into_cache, follow_previous_kernel
 from infercts.kernels.indexer.lanes_kernel import count_marks
 from infercts.kernels.indexer.threshold_kernel import rank_best
 
@@ -56,9 +56,11 @@ def shortlist(
     HOPPER: tl.constexpr,
 ):  # fmt: skip
     """A row of `lists` gets TILE columns or -1, and then each slice's bound on its other scores."""
-    follow_previous_kernel(HOPPER)
     LISTED: tl.constexpr = TILE // SLICES
     row, part = (tl.program_id(0) // SLICES).to(tl.int64), tl.program_id(0) % SLICES
+    if HOPPER and part == 0:  # requests for one line would wait for each other
+        fetch_into_cache(lengths + row * lengths_row, HOPPER)
+    follow_previous_kernel(HOPPER)
     length = _in_scores(tl.load(lengths + row * lengths_row), score_bits)
     if length <= TILE:
         return
