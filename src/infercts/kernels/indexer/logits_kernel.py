@@ -6,6 +6,7 @@ import triton.language as tl
 
 from infercts.kernels.hopper import follow_previous_kernel, unpack_pairs
 from infercts.kernels.indexer.page_kernel import scale_offset, value_offset
+from infercts.kernels.pieces_kernel import split_pairs
 
 
 @triton.jit
@@ -79,7 +80,7 @@ def _load_queries(
     if SCALED:
         operands = (q, scale)
     else:
-        low, high = q.to(tl.uint16).reshape(q.shape[0], SIZE // 4, 2).split()
+        low, high = split_pairs(q.to(tl.uint16))
         operands = _unpack_all(low | high << 8, tl.sum(scale.to(tl.int32) << 8 * group, 1), HOPPER)
     return operands
 

@@ -9,6 +9,8 @@ the columns in EDGES. Masked keys are 0, never NaN.
 import triton
 import triton.language as tl
 
+from infercts.kernels.matmul.formats_kernel import from_e8m0
+
 
 @triton.jit
 def opaque(tile):
@@ -86,7 +88,7 @@ def _load_v4(rows, words, mask, EDGES: tl.constexpr):
         word = tl.load(words + EDGES[i] // 256, mask=mask, other=0)
         byte = tl.arange(EDGES[i], EDGES[i + 1]) // 64 % 4
         exponent = (word[:, None] >> (8 * byte).to(tl.uint32)[None, :]) & 0xFF
-        scale = (exponent << 23).to(tl.float32, bitcast=True)  # 2^-127 becomes 0
+        scale = from_e8m0(exponent)  # 2^-127 becomes 0
         pieces += (opaque((codes.to(tl.float32) * scale).to(tl.bfloat16)),)
     return pieces + (_columns(_as(rows + 448, tl.bfloat16), mask, 0, 64),)
 

@@ -16,7 +16,7 @@ def _from_e2m1(code):
 
 
 @triton.jit
-def _from_e8m0(exponents):
+def from_e8m0(exponents):
     return (exponents.to(tl.int32) << 23).to(tl.float32, bitcast=True)
 
 
@@ -36,7 +36,7 @@ def unpack(values, scales, DTYPE: tl.constexpr):
         numbers = tl.interleave(_from_e2m1(codes), _from_e2m1(codes >> 4)) * 16384.0
     else:
         numbers = values.to(tl.float16)
-    factors = _from_e8m0(scales) if scales.dtype == tl.uint8 else scales.to(tl.float16)
+    factors = from_e8m0(scales) if scales.dtype == tl.uint8 else scales.to(tl.float16)
     products = _by_block(numbers, scales.shape[-1]) * tl.expand_dims(factors, -1)
     return products.reshape(numbers.shape).to(DTYPE)
 
@@ -49,7 +49,7 @@ def power_above(amax, LIMIT: tl.constexpr, LEAST: tl.constexpr = 1):
     """
     limit = tl.full([], LIMIT, tl.float32).to(tl.int32, bitcast=True)
     exponent = tl.maximum((amax.to(tl.int32, bitcast=True) - limit + 0x7FFFFF >> 23) + 127, LEAST)
-    return exponent.to(tl.uint8), _from_e8m0(exponent), _from_e8m0(254 - exponent)
+    return exponent.to(tl.uint8), from_e8m0(exponent), from_e8m0(254 - exponent)
 
 
 @triton.constexpr_function

@@ -16,6 +16,7 @@ from infercts.kernels.moe.fp4_kernel import (
     source_column,
     unpacked,
 )
+from infercts.kernels.pieces_kernel import split_pairs
 
 _BAND = tl.constexpr(8)  # slots whose programs run together, and share weights in the cache
 # The activations' stride and what describes a matrix. No build is specialised on them.
@@ -51,7 +52,7 @@ def _load_once(places, mask, WARPS: tl.constexpr):
     copy = tl.arange(0, COPIES)[None, :]
     values = tl.load(places[:, None] + copy * 0, mask[:, None] & (copy == 0), other=0.0)
     for _ in tl.static_range(tl.standard._log2(COPIES)):
-        values = values.reshape(values.shape[0], values.shape[1] // 2, 2).split()[0]
+        values = split_pairs(values)[0]
     return values.reshape(places.shape[0])
 
 

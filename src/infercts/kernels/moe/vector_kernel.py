@@ -14,6 +14,7 @@ from infercts.kernels.hopper import follow_previous_kernel
 from infercts.kernels.moe.fp4_kernel import E4M3_HEADROOM, nibbles_of, raised_scales
 from infercts.kernels.moe.group_kernel import CHOICE_ARGUMENTS, WEIGHT_ARGUMENTS, local_experts
 from infercts.kernels.moe.multiply_kernel import MATRIX_ARGUMENTS, glu
+from infercts.kernels.pieces_kernel import split_pairs
 
 # A lane holds runs of so many pairs in `_sums_by_fours`. A wrong guess only costs shuffles.
 _RUN = tl.constexpr(2 if triton_before(3, 7) else 1)
@@ -122,7 +123,7 @@ def gate_and_up(
             matrix, scaling, expert, rows, vector, a, depth, vector < vectors,
             BLOCK, COLUMNS, HOPPER,
         )  # fmt: skip
-    gate, up = (tl.sum(total, 1) * factor + offset.to(tl.float32)).reshape(ROWS // 2, 2).split()
+    gate, up = split_pairs(tl.sum(total, 1) * factor + offset.to(tl.float32))
     h += (token * chosen + choice) * stride_h + first_unit + tl.arange(0, ROWS // 2)
     tl.store(h, glu(gate, up, alpha, beta, limit).to(h.dtype.element_ty))
 

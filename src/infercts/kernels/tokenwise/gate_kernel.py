@@ -5,6 +5,7 @@ import triton
 import triton.language as tl
 
 from infercts.kernels.hopper import follow_previous_kernel
+from infercts.kernels.pieces_kernel import split_pairs
 from infercts.kernels.tokenwise.tile_kernel import locate
 
 
@@ -30,7 +31,7 @@ def activate(
     token, _, column, mask = locate(tl.program_id(0), tokens, 1, width, ROWS, COLUMNS)
     if INTERLEAVED:
         _, _, paired, in_row = locate(tl.program_id(0), tokens, 1, 2 * width, ROWS, 2 * COLUMNS)
-        gate, up = _load(x, x_strides, token, paired, in_row).reshape(ROWS, COLUMNS, 2).split()
+        gate, up = split_pairs(_load(x, x_strides, token, paired, in_row))
     else:
         gate = _load(x, x_strides, token, column, mask)
         up = _load(x, x_strides, token, width + column, mask)

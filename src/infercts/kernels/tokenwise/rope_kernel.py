@@ -5,6 +5,7 @@ import triton
 import triton.language as tl
 
 from infercts.kernels.hopper import follow_previous_kernel
+from infercts.kernels.pieces_kernel import split_pairs
 from infercts.kernels.tokenwise.tile_kernel import at, locate
 
 
@@ -18,7 +19,7 @@ def _turn(
     if INTERLEAVED:
         _, _, column, in_row = locate(program, tokens, heads, 2 * pairs, ROWS, 2 * COLUMNS)
         both = at(x, strides, token, head, column)
-        a, b = tl.load(both, in_row).to(tl.float32).reshape(ROWS, COLUMNS, 2).split()
+        a, b = split_pairs(tl.load(both, in_row).to(tl.float32))
     else:
         first, second = at(x, strides, token, head, pair), at(x, strides, token, head, pairs + pair)
         a, b = tl.load(first, mask).to(tl.float32), tl.load(second, mask).to(tl.float32)
