@@ -65,6 +65,38 @@ def test_sigterm_saves_the_result_so_far(qualify_metadata):
     assert result["problems"] == ["the run was interrupted"]
 
 
+MISHANDLING = """
+import os, signal
+
+def {hook}():
+    if "PYTEST_XDIST_WORKER" not in os.environ:
+        try:
+            signal.raise_signal(signal.SIGTERM)
+        except KeyboardInterrupt:
+            {reaction}
+"""
+
+
+@pytest.mark.parametrize(
+    ("hook", "workers", "reaction"),
+    [
+        ("pytest_runtest_logstart", 1, "raise RuntimeError('release unlocked lock')"),
+        ("pytest_runtest_call", 0, "raise RuntimeError('release unlocked lock')"),
+        ("pytest_runtest_call", 0, "pass"),
+    ],
+    ids=["between-cases", "in-a-case", "swallowed"],
+)
+def test_signal_that_a_library_mishandles_still_interrupts(
+    qualify_metadata, tmp_path, hook, workers, reaction
+):
+    (tmp_path / "library.py").write_text(MISHANDLING.format(hook=hook, reaction=reaction))
+    options = "-p", "library", f"-n{workers}"
+    backend = "suite.selftest.backends.right:Right"
+    finished, result, cases = qualify_metadata(backend, ["1", "8x1"], *options, PYTHONPATH=tmp_path)
+    assert (finished.returncode, result["problems"]) == (10, ["the run was interrupted"])
+    assert [case["outcome"] for case in cases.values()] == ["not-run"] * 2
+
+
 def test_signal_during_start_up_waits_and_a_second_cannot_spoil_the_result(request):
     for number in signal.SIGINT, signal.SIGTERM:
         request.addfinalizer(partial(signal.signal, number, signal.getsignal(number)))
@@ -73,6 +105,7 @@ def test_signal_during_start_up_waits_and_a_second_cannot_spoil_the_result(reque
     with pytest.raises(KeyboardInterrupt):
         interrupts.allow()
     signal.raise_signal(signal.SIGINT)
+    interrupts.ignore()  # or the interrupt would end this run too
 
 
 @pytest.mark.silicon

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from types import FrameType
 
 _held: list[int] = []
+_was_raised = False
 
 
 def _on_both(handler: Callable[[int, FrameType | None], object]) -> None:
@@ -27,7 +28,9 @@ def hold() -> None:
 
 def allow() -> None:
     def interrupt(*_: object) -> None:
+        global _was_raised
         ignore()  # CI systems send a second signal soon after the first
+        _was_raised = True
         raise KeyboardInterrupt
 
     _on_both(interrupt)
@@ -36,7 +39,15 @@ def allow() -> None:
         interrupt()
 
 
+def insist() -> None:
+    """Raises the interrupt again: the code that it landed in may have swallowed or replaced it."""
+    if _was_raised:
+        raise KeyboardInterrupt
+
+
 def ignore() -> None:
+    global _was_raised
+    _was_raised = False
     _on_both(lambda *_: None)
 
 

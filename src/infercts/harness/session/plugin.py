@@ -16,7 +16,14 @@ from infercts.errors import InputError, OptionError
 from infercts.harness.cases.machine import this_machine
 from infercts.harness.cases.resources import cores
 from infercts.harness.cases.rig import Rig
-from infercts.harness.session import events, other_plugins, pinning, reports, selecting
+from infercts.harness.session import (
+    events,
+    interrupt_hooks,
+    other_plugins,
+    pinning,
+    reports,
+    selecting,
+)
 from infercts.harness.session.asking import check_markers
 from infercts.harness.session.exiting import exit_at_once
 from infercts.harness.session.options import MARKERS, add_options
@@ -107,6 +114,7 @@ def pytest_configure(config: pytest.Config) -> None:
     fleet, turned_off = _fleet(run), ", ".join(config.stash[_TURNED_OFF])
     notices = [f"Turned off, since they could change outcomes: {turned_off}"] * bool(turned_off)
     register(recorder := Recorder(config, fleet, notices), "infercts-recorder")
+    register(interrupt_hooks)
     if not fleet.workers:
         register(Containment(run))
         return
