@@ -12,7 +12,7 @@ from infercts.errors import OptionError
 from infercts.results.reading import read_result
 from infercts.results.records import Shard
 
-_RECORD = "measurements/h100/result.json"
+_RECORD = "measurements/h200/qualification.json"
 _MOST_SHARDS = 1000
 _LEAST_SECONDS = 0.01  # so that quick cases are spread too
 
